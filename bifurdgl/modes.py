@@ -45,6 +45,14 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
+def allows_tf32() -> bool:
+    """Whether torch's own float32 products on CUDA may round their operands to TF32."""
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading the older switch raises once the newer one has been set.
+    precision = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
 @contextmanager
 def lasting_tensors() -> Iterator[None]:
     """Make tensors that can be cached: not tied to inference mode or to a function transform."""

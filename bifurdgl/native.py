@@ -10,7 +10,7 @@ import torch
 from . import workspace
 from .checks import FLOAT_DTYPES, check_choice
 from .cuda_schedule import Schedule, cuda_schedule
-from .modes import lasting_tensors
+from .modes import allows_tf32, lasting_tensors
 
 _BUILD = "run `pip install --no-build-isolation .` in bifurdgl's source folder"
 
@@ -37,6 +37,7 @@ class Target(NamedTuple):
     workers: int
     device_index: int
     stream: int
+    tf32: bool = False
 
 
 def target(device: torch.device) -> Target:
@@ -54,6 +55,7 @@ def target(device: torch.device) -> Target:
         torch.cuda.get_device_properties(device).multi_processor_count,
         device.index,
         torch.cuda.current_stream(device).cuda_stream,
+        allows_tf32(),
     )
 
 
@@ -79,7 +81,7 @@ def runner(entry: str, device: torch.device) -> Callable[[tuple[float, ...]], No
 
     Its calls share their scratch memory, so they must come one after another.
     """
-    backend, workers, index, stream = target(device)
+    backend, workers, index, stream, tf32 = target(device)
     call, scratches = getattr(backend, entry), {}
 
     def allocate(size: int) -> torch.Tensor:
@@ -88,12 +90,12 @@ def runner(entry: str, device: torch.device) -> Callable[[tuple[float, ...]], No
         return scratches[size]
 
     def on_cpu(fields: tuple[float, ...]) -> None:
-        call(fields, workers, index, stream, allocate)
+        call(fields, workers, index, stream, tf32, allocate)
 
     def on_cuda(fields: tuple[float, ...]) -> None:
         # Torch can switch back to an unused GPU without making a context on it; the runtime cannot.
         with torch.cuda.device(index):
-            call(fields, workers, index, stream, allocate)
+            call(fields, workers, index, stream, tf32, allocate)
 
     return on_cuda if device.type == "cuda" else on_cpu
 

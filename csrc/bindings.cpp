@@ -66,15 +66,15 @@ class Fields {
   size_t next = 0;
 };
 
-// backend.name(fields, workers, device, stream, allocate), where allocate(bytes) returns a tensor.
+// backend.name(fields, workers, device, stream, tf32, allocate); allocate(bytes) returns a tensor.
 template <class Call>
 void bind_entry(py::class_<Backend>& backend, const char* name, Entry<Call> Backend::* member) {
   backend.def(name, [member](const Backend& self, const py::tuple& fields, int workers, int device,
-                             std::uintptr_t stream, const py::function& allocate) {
+                             std::uintptr_t stream, bool tf32, const py::function& allocate) {
     Call call;
     Fields(fields).read(call);
     const Entry<Call>& entry = self.*member;
-    Launch launch{workers, device, reinterpret_cast<void*>(stream), nullptr};
+    Launch launch{workers, device, reinterpret_cast<void*>(stream), nullptr, tf32};
     py::object scratch;
     if (const int64_t bytes = entry.scratch_bytes(call, workers)) {
       scratch = allocate(bytes);

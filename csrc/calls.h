@@ -36,6 +36,7 @@ struct Launch {
   int device;
   void* stream;
   void* scratch;  // as many bytes as the backend's scratch_bytes asks for, 64-byte aligned
+  bool tf32;      // whether float32 products may round their operands to TF32
 };
 
 // out = scale * A source + sum_i addend_scale[i] * addend[i]

@@ -120,4 +120,16 @@ struct BackwardHop {
   T* out = nullptr;
 };
 
+// out[e] = scale * <left[row of e], right[col[e]]>, added to what out[e] holds if `accumulates`.
+template <class T>
+struct EdgeHop {
+  Csr matrix{};
+  int64_t width = 0;
+  const T* left = nullptr;   // (rows, width)
+  const T* right = nullptr;  // (cols, width)
+  Scale<Real<T>> scale;
+  bool accumulates = false;
+  Real<T>* out = nullptr;
+};
+
 }  // namespace bifurdgl

@@ -1,6 +1,6 @@
 // Which hop reads and writes which buffer: once, for both devices.
 //
-// `run` takes a ForwardHop<T> or a BackwardHop<T>; a hop may read all that earlier ones wrote.
+// `run` takes each kind of hop in hop.h, and a hop may read all that earlier ones wrote.
 #pragma once
 
 #include "hop.h"
@@ -63,6 +63,17 @@ void schedule(const HopCall& call, Run&& run) {
     hop.sum.added[i] = {static_cast<const T*>(call.addend[i]), {R(call.addend_scale[i])}};
   }
   hop.out = static_cast<T*>(call.out);
+  run(hop);
+}
+
+template <class T, class Run>
+void schedule(const EdgeDotCall& call, Run&& run) {
+  EdgeHop<T> hop;
+  hop.matrix = call.matrix;
+  hop.width = call.width;
+  hop.left = static_cast<const T*>(call.left);
+  hop.right = static_cast<const T*>(call.right);
+  hop.out = static_cast<Real<T>*>(call.out);
   run(hop);
 }
 

@@ -116,24 +116,27 @@ void gather(const Csr& matrix, Rows rows, const T* source, int64_t width, Real<T
 }
 
 template <class T>
-void edge_dots(const EdgeDotCall& call, Rows rows) {
+void edge_dots(const EdgeHop<T>& hop, Rows rows) {
   using R = Real<T>;
-  const Csr matrix = call.matrix;
-  const int64_t width = call.width;
-  R* const out = static_cast<R*>(call.out);
+  const Csr matrix = hop.matrix;
+  const int64_t width = hop.width;
+  const R scale = hop.scale.value();
+  const auto write = [&](int64_t entry, R dot) {
+    hop.out[entry] = scale * dot + (hop.accumulates ? hop.out[entry] : 0);
+  };
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const T* left = static_cast<const T*>(call.left) + row * width;
+    const T* left = hop.left + row * width;
     for (int64_t entry = matrix.rowptr[row]; entry < matrix.rowptr[row + 1]; ++entry) {
-      const T* right = static_cast<const T*>(call.right) + matrix.col[entry] * width;
+      const T* right = hop.right + matrix.col[entry] * width;
       if (width == 1) {
-        out[entry] = number(*left) * number(*right);
+        write(entry, number(*left) * number(*right));
         continue;
       }
       Vec<R> sum{};
       for_each_vector<R>(width, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
         sum += load(left + i, part) * load(right + i, part);
       });
-      out[entry] = sum_lanes(sum);
+      write(entry, sum_lanes(sum));
     }
   }
 }

@@ -69,7 +69,6 @@ void in_parallel(int threads, Body body) {
 
 template <class Call>
 int64_t scratch_bytes(const Call& call, int workers) {
-  if (std::is_same_v<Call, EdgeDotCall>) return 0;
   const Shape shape = shape_of(call);
   return shape.threads(workers) * with_dtype(shape.dtype, [&](auto storage) -> int64_t {
            using T = decltype(storage);
@@ -84,11 +83,7 @@ void run(const Call& call, const Launch& launch) {
   with_dtype(shape.dtype, [&](auto storage) {
     using T = decltype(storage);
     in_parallel(shape.threads(launch.workers), [&](Team team) {
-      if constexpr (std::is_same_v<Call, EdgeDotCall>) {
-        edge_dots<T>(call, team.share(call.matrix, true, 1));
-      } else {
-        schedule<T>(call, Worker<T>(team, shape.layout<T>(), launch.scratch));
-      }
+      schedule<T>(call, Worker<T>(team, shape.layout<T>(), launch.scratch));
     });
   });
 }

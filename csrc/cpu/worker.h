@@ -148,6 +148,11 @@ class Worker {
     reduce(hop);
   }
 
+  void operator()(const EdgeHop<T>& hop) {
+    edge_dots(hop, team.share(hop.matrix, true, 1));
+    team.barrier();
+  }
+
  private:
   // One thread's part of a hop's gradients.
   struct Gradients {

@@ -203,11 +203,11 @@ __global__ void __launch_bounds__(block_size, forward_occupancy<T>(0))
 // One block per record of the schedule, and one group per entry.
 template <class T>
 __global__ void __launch_bounds__(block_size)
-    edge_dot_kernel(const __grid_constant__ EdgeDotCall call) {
+    edge_dot_kernel(const __grid_constant__ EdgeHop<T> hop) {
   using R = Real<T>;
-  const Team team(lanes_for(call.width));
-  const int width = int(call.width);
-  const Tile tile = reinterpret_cast<const Tile*>(call.matrix.schedule)[blockIdx.x];
+  const Team team(lanes_for(hop.width));
+  const int width = int(hop.width);
+  const Tile tile = reinterpret_cast<const Tile*>(hop.matrix.schedule)[blockIdx.x];
   if (tile.is_hub()) return;  // its segments have blocks of their own
   int row = tile.row;
   // Idle groups go round too, as the shuffles name the whole warp.
@@ -215,17 +215,19 @@ __global__ void __launch_bounds__(block_size)
     const int64_t entry = first + team.group;
     R sum = 0;
     if (entry < tile.end) {
-      const int32_t col = call.matrix.col[entry];
-      while (call.matrix.rowptr[row + 1] <= entry) ++row;
+      const int32_t col = hop.matrix.col[entry];
+      while (hop.matrix.rowptr[row + 1] <= entry) ++row;
       for (int column = team.lane * pack_size; column < width; column += team.columns()) {
-        sum += dot(Place(row, column, width).load(static_cast<const T*>(call.left)),
-                   Place(col, column, width).load(static_cast<const T*>(call.right)));
+        sum += dot(Place(row, column, width).load(hop.left),
+                   Place(col, column, width).load(hop.right));
       }
     }
     for (int distance = team.lanes / 2; distance > 0; distance /= 2) {
       sum += __shfl_xor_sync(whole_warp, sum, distance);
     }
-    if (entry < tile.end && team.lane == 0) static_cast<R*>(call.out)[entry] = sum;
+    if (entry < tile.end && team.lane == 0) {
+      hop.out[entry] = hop.scale.value() * sum + (hop.accumulates ? hop.out[entry] : 0);
+    }
   }
 }
 

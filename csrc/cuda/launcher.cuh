@@ -185,6 +185,13 @@ class Launcher {
     });
   }
 
+  void operator()(const EdgeHop<T>& hop) {
+    check_width(hop.width);
+    const Schedule schedule(hop.matrix);
+    if (!device_) return;
+    device_->launch<edge_dot_kernel<T>>(int64_t(schedule.tiles) + schedule.segments, 0, hop);
+  }
+
   void finish() {
     device_->launch<reduce_kernel<R>>(reducing_blocks(), Layout<R>::nonzeros, unfinished_);
   }
@@ -290,19 +297,8 @@ struct Hops {
 };
 
 template <class T>
-struct EdgeDot {
-  static int64_t scratch_bytes(const EdgeDotCall&, int) { return 0; }
-  static void run(const EdgeDotCall& call, const Launch& launch) {
-    check_width(call.width);
-    const Schedule schedule(call.matrix);
-    Device(launch).launch<edge_dot_kernel<T>>(int64_t(schedule.tiles) + schedule.segments, 0, call);
-  }
-  static constexpr Entry<EdgeDotCall> entry{scratch_bytes, run};
-};
-
-template <class T>
 const Backend& typed_backend() {
-  static constexpr Backend backend{Hops<T, HopCall>::entry, EdgeDot<T>::entry,
+  static constexpr Backend backend{Hops<T, HopCall>::entry, Hops<T, EdgeDotCall>::entry,
                                    Hops<T, ForwardCall>::entry, Hops<T, BackwardCall>::entry};
   return backend;
 }
