@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Relative error in norm, for each of the output and the gradients.
 TOLERANCE = {"float64": 1e-7, "float32": 5e-3, "bfloat16": 0.15, "float16": 0.05}
+DTYPES = tuple(TOLERANCE)
+TOLERANCE["tf32"] = TOLERANCE["float16"]  # both keep 11 bits of each operand
 
 
 class WrongAnswerError(Exception):
@@ -31,6 +33,7 @@ class Entry:
     error: float | None = None  # from a check that the workload has made itself
     repeats: int = 1  # how many units of work one step holds
     role: str = ""  # "context" for what is shown, but is neither ours nor a rival
+    tf32: bool = False  # whether its float32 products round their operands to TF32
 
 
 Builders = dict[str, Callable[[], Entry]]

@@ -1,7 +1,8 @@
-"""The graphs of the benchmarks: files, and seeded meshes and power-law graphs."""
+"""The graphs of the benchmarks: files, and seeded generated ones."""
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,18 @@ from scipy import sparse
 
 from bifurdgl import datasets
 
-# Without its file, a graph is replaced by a generated one of about its size and mean degree.
-STAND_INS = {
-    "texas": "powerlaw:183:3",
-    "cora": "powerlaw:2708:4",
-    "squirrel": "powerlaw:5201:76",
-    "photo": "powerlaw:7650:31",
-    "pubmed": "powerlaw:19717:5",
-    "fb100_cornell5": "powerlaw:18660:85",
+# Without its file, a graph is replaced by a random one with its nodes and these degree quantiles.
+_QUANTILES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 0.997, 0.999, 1)
+_DEGREES = {
+    "texas": (183, (1, 1, 1, 2, 3, 5, 9, 14, 14, 14, 104)),
+    "cora": (2708, (1, 1, 2, 3, 5, 7, 12, 19, 34, 68, 168)),
+    "squirrel": (5201, (1, 4, 7, 17, 66, 178, 519, 865, 1039, 1191, 1903)),
+    "photo": (7650, (1, 4, 9, 22, 38, 60, 116, 199, 347, 660, 1434)),
+    "pubmed": (19717, (1, 1, 1, 2, 4, 12, 23, 35, 52, 70, 171)),
+    "fb100_cornell5": (18660, (1, 8, 27, 64, 119, 186, 264, 343, 453, 584, 3156)),
 }
+STAND_INS = {name: f"like:{name}" for name in _DEGREES}
+GENERATED = "mesh:NODES, powerlaw:NODES:DEGREE, molecules:COUNT or like:NAME"
 BLOCK_MODEL = "blockmodel"
 
 
@@ -28,7 +32,7 @@ def resolve(name: str, data: Path | None, stand_in: str | None = None) -> str:
 
 
 def is_generated(source: str) -> bool:
-    return source.startswith(("mesh:", "powerlaw:"))
+    return source.startswith(("mesh:", "powerlaw:", "molecules:", "like:"))
 
 
 @functools.lru_cache(maxsize=2)
@@ -42,38 +46,82 @@ def dataset(source: str) -> datasets.Dataset:
 def adjacency(source: str) -> sparse.csr_matrix:
     """A symmetric 0/1 matrix with one loop per node.
 
-    `source` is "mesh:NODES", "powerlaw:NODES:DEGREE", or whatever `bifurdgl.datasets.load` reads.
+    `source` has a form of GENERATED, or is whatever `bifurdgl.datasets.load` reads.
     """
     if not is_generated(source):
         return dataset(source).adjacency.sorted_indices()
-    nodes, degree = _generated_size(source)
-    if source.startswith("mesh:"):
-        ids, side = np.arange(nodes), math.isqrt(nodes)
-        right, below = ids[1:][ids[1:] % side > 0], ids[side:]
-        src, dst = np.concatenate([right, below]), np.concatenate([right - 1, below - side])
-    else:
-        # Node i is drawn in proportion to i^(-2/3), which gives degrees the exponent 2.5.
-        random = np.random.default_rng(0)
-        ranks = (nodes * random.random((2, nodes * degree // 2)) ** 3).astype(np.int64)
-        src, dst = random.permutation(nodes)[ranks]
+    family, sizes = _parsed(source)
+    return _GENERATORS[family](np.random.default_rng(0), *sizes)
+
+
+def _undirected(src: np.ndarray, dst: np.ndarray, nodes: int) -> sparse.csr_matrix:
     edges = sparse.csr_matrix((np.ones(len(src), np.float32), (src, dst)), (nodes, nodes))
     matrix = (edges + edges.T + sparse.identity(nodes, np.float32)).tocsr().sorted_indices()
     matrix.data[:] = 1
     return matrix
 
 
-def _generated_size(source: str) -> tuple[int, int]:
+def _mesh(_: np.random.Generator, nodes: int) -> sparse.csr_matrix:
+    ids, side = np.arange(nodes), math.isqrt(nodes)
+    right, below = ids[1:][ids[1:] % side > 0], ids[side:]
+    src, dst = np.concatenate([right, below]), np.concatenate([right - 1, below - side])
+    return _undirected(src, dst, nodes)
+
+
+def _power_law(random: np.random.Generator, nodes: int, degree: int) -> sparse.csr_matrix:
+    """Node i is drawn in proportion to i^(-2/3), which gives degrees the exponent 2.5."""
+    ranks = (nodes * random.random((2, nodes * degree // 2)) ** 3).astype(np.int64)
+    return _undirected(*random.permutation(nodes)[ranks], nodes)
+
+
+def _molecules(random: np.random.Generator, count: int) -> sparse.csr_matrix:
+    """Chains of 10 to 40 atoms, in which about every tenth atom closes a ring of six."""
+    atoms = random.integers(10, 41, count)
+    place = np.concatenate([np.arange(length) for length in atoms])
+    chained = np.flatnonzero(place > 0)
+    closing = np.flatnonzero((place >= 5) & (random.random(len(place)) < 0.125))
+    src, dst = np.concatenate([chained, closing]), np.concatenate([chained - 1, closing - 5])
+    return _undirected(src, dst, len(place))
+
+
+def _like(random: np.random.Generator, name: str) -> sparse.csr_matrix:
+    """Pairs up the ends of edges at random, and again those that made a loop or a repeat."""
+    nodes, degrees = _DEGREES[name]
+    logarithms = np.interp(np.linspace(0, 1, nodes), _QUANTILES, np.log(degrees))
+    wanted = random.permutation(np.exp(logarithms).round().astype(np.int64))
+    # The largest hub chooses first, as it would otherwise run out of new partners.
+    hub, chance = wanted.argmax(), np.where(wanted < wanted.max(), wanted, 0)
+    partners = random.choice(nodes, wanted[hub], replace=False, p=chance / chance.sum())
+    matrix = _undirected(np.full_like(partners, hub), partners, nodes)
+    for _ in range(20):
+        ends = random.permutation(np.repeat(np.arange(nodes), wanted + 1 - np.diff(matrix.indptr)))
+        matrix = matrix.maximum(_undirected(ends[: len(ends) - 1 : 2], ends[1::2], nodes))
+    return matrix.sorted_indices()
+
+
+_GENERATORS: dict[str, Callable[..., sparse.csr_matrix]] = {
+    "mesh": _mesh,
+    "powerlaw": _power_law,
+    "molecules": _molecules,
+    "like": _like,
+}
+
+
+def _parsed(source: str) -> tuple[str, list]:
     family, *sizes = source.split(":")
-    if len(sizes) != 1 + (family == "powerlaw") or not all(s.isdigit() and int(s) for s in sizes):
-        raise ValueError(f"graph must be mesh:NODES or powerlaw:NODES:DEGREE, got {source!r}")
-    return int(sizes[0]), int(sizes[1]) if family == "powerlaw" else 4
+    if source in STAND_INS.values():
+        return family, sizes
+    are_counts = family != "like" and all(size.isdigit() and int(size) for size in sizes)
+    if len(sizes) != 1 + (family == "powerlaw") or not are_counts:
+        raise ValueError(f"graph must be {GENERATED}, got {source!r}")
+    return family, [*map(int, sizes)]
 
 
 @functools.cache
 def size(source: str) -> tuple[int, int]:
-    """Nodes and about the number of edges, without generating anything."""
-    if is_generated(source):
-        nodes, degree = _generated_size(source)
+    """Nodes and about the number of edges, without generating a mesh or a power-law graph."""
+    if source.startswith(("mesh:", "powerlaw:")):
+        nodes, degree = [*_parsed(source)[1], 4][:2]
         return nodes, nodes * (degree + 1)
     return adjacency(source).shape[0], adjacency(source).nnz
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 import bifurdgl
 from bifurdgl.replay import EAGER_STEPS
@@ -87,6 +89,7 @@ class Contest:
         try:
             yield
         except Exception as error:
+            self.records.pop(name, None)  # so that failures are listed in the order they came
             self.records[name] = failure(error)
             self.entries.pop(name, None)
         self.announce(None)
@@ -96,6 +99,7 @@ class Contest:
         cell, errors = self.cell, [] if entry.error is None else [entry.error]
         role = entry.role or ("ours" if name.startswith(OURS) else "rival")
         record: Record = {"status": "ok", "role": role, "variant": entry.variant, "seconds": []}
+        record |= {"tf32": True} if entry.tf32 else {}
         if entry.before is not None:
             entry.before()
         start = time.perf_counter()
@@ -111,7 +115,8 @@ class Contest:
         if entry.answer is not None and self.first_answer is None:
             self.first_answer = [part.clone() for part in entry.answer(result)]
         elif entry.answer is not None and self.first_answer is not None:
-            errors.append(checked_error(entry.answer(result), self.first_answer, cell.dtype))
+            precision = "tf32" if entry.tf32 else cell.dtype
+            errors.append(checked_error(entry.answer(result), self.first_answer, precision))
         # Weighing gives memory back, which is felt by whoever would have kept it between steps.
         if is_brief or (cell.memory and (role != "rival" or memory.keep_heap)):
             self.to_warm.append(name)
@@ -145,6 +150,21 @@ class Contest:
                 if is_sure and own > (_BEHIND if is_late else _HOPELESS) * min(best.values()):
                     self.entries.pop(name, None)
 
+    def profile(self) -> None:
+        """Records the launches and the time of each GPU kernel in one step."""
+        for name, entry in list(self.entries.items()):
+            with self.turn_of(name):
+                if entry.before is not None:
+                    entry.before()
+                with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+                    seconds(entry.step, self.cell.device)
+                kernels = self.records[name]["kernels"] = {}
+                for event in profiler.events():
+                    if event.device_type == DeviceType.CUDA:
+                        total = kernels.setdefault(event.name[:120], {"launches": 0, "seconds": 0})
+                        total["launches"] += 1
+                        total["seconds"] += event.time_range.elapsed_us() / 1e6
+
 
 def measure(
     cell: Cell, ended: dict[str, Record], announce: Callable[[str | None], None] = lambda _: None
@@ -165,6 +185,8 @@ def measure(
         contest.race()
     finally:
         gc.unfreeze()
+    if cell.device != "cpu":
+        contest.profile()
     result: Record = {"contenders": contest.records}
     contest.entries.clear()
     if cell.graph:

@@ -13,6 +13,7 @@ import numpy as np
 
 FORMAT = "bifurdgl.benchmarks"
 VERSION = 1
+_RATIO_COLUMNS = ("Speed-up", "Neither with TF32", "Both with TF32", "Share of limit")
 
 Record = dict[str, Any]
 
@@ -30,6 +31,19 @@ def speedup(cell: Record) -> float | None:
     """The fastest rival's median over that of our first contender."""
     ours, rivals = list(_medians(cell, "ours").values()), _medians(cell, "rival").values()
     return min(rivals) / ours[0] if ours and rivals else None
+
+
+def speedups_by_precision(cell: Record) -> dict[str, float]:
+    """Where some contenders use TF32: ours over the fastest rival that is at least as precise."""
+    if not any(record.get("tf32") for record in _timed(cell).values()):
+        return {}
+    rivals, ratios = _medians(cell, "rival"), {}
+    for name, ours in _medians(cell, "ours").items():
+        tf32 = cell["contenders"][name].get("tf32")
+        peers = [t for n, t in rivals.items() if tf32 or not cell["contenders"][n].get("tf32")]
+        if peers:
+            ratios.setdefault("Both with TF32" if tf32 else "Neither with TF32", min(peers) / ours)
+    return ratios
 
 
 def is_sound(cell: Record) -> bool:
@@ -75,6 +89,7 @@ def _table(rows: list[dict[str, str]], last: Sequence[str] = ()) -> list[str]:
 def _time_row(cell: Record) -> dict[str, str]:
     row = {"Cell": cell["name"]} | {name: _time(r) for name, r in cell["contenders"].items()}
     row["Speed-up"], ours = _ratio(speedup(cell)), list(_medians(cell, "ours").values())
+    row |= {column: _ratio(ratio) for column, ratio in speedups_by_precision(cell).items()}
     if ours and "seconds" in cell.get("limit", {}):
         row["Share of limit"] = f"{cell['limit']['seconds'] / ours[0]:.0%}"
     return row
@@ -135,7 +150,7 @@ def markdown(results: Record) -> str:
         cells = [cell for cell in results["cells"] if cell["suite"] == suite]
         lines += [f"## {_text(suite)}", ""]
         lines += ["Median ms ± half the interquartile range; speed-up over the fastest rival.", ""]
-        lines += _table(list(map(_time_row, cells)), ("Speed-up", "Share of limit"))
+        lines += _table(list(map(_time_row, cells)), _RATIO_COLUMNS)
         if means := _means(cells):
             lines += _table(means)
         if peaks := list(filter(None, map(_memory_row, cells))):

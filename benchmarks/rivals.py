@@ -189,7 +189,7 @@ _OPS.impl("product", _with_autograd, "Autograd")
 
 
 @functools.cache
-def _compiled(form: str) -> Callable:
+def _compiled(form: str, dynamic: bool) -> Callable:
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
@@ -199,12 +199,30 @@ def _compiled(form: str) -> Callable:
     with contextlib.suppress(AttributeError):  # older versions always specialise floats
         dynamo.specialize_float = True
 
-    def compiled(feat: Tensor, weight: Tensor | None, thetas: list, drop: float) -> Tensor:
-        return layer(FORMS[form], torch.ops.benchmarks.product, feat, weight, thetas, drop)
-
-    return torch.compile(compiled, dynamic=True, fullgraph=True)
+    # A GPU's kernels are tuned to their sizes, and a CPU's would only take longer to compile.
+    return torch.compile(functools.partial(layer, FORMS[form]), dynamic=dynamic, fullgraph=True)
 
 
-def compiled_layer(form: str, kernel: Product, dtype: torch.dtype) -> Callable:
-    _current_kernel[dtype] = kernel
-    return _compiled(form)
+def compiled_layer(form: str, kernel: Product, like: Tensor) -> Callable:
+    compiled = _compiled(form, not like.is_cuda)
+
+    def call(*arguments: Any) -> Tensor:
+        # This also keeps the kernel's matrix alive, which a replayed step still points at.
+        _current_kernel[like.dtype] = kernel
+        return compiled(torch.ops.benchmarks.product, *arguments)
+
+    return call
+
+
+def compiled_message_passing(form: str, matrix: sparse.csr_matrix, like: Tensor) -> Callable:
+    """The layer on PyG's gather and scatter, which the compiler fuses into atomic additions."""
+    scatter = library("torch_geometric.utils").scatter
+    dst, src = edge_index(matrix).to(like.device)
+    real = torch.promote_types(like.dtype, torch.float32)
+    values = torch.from_numpy(matrix.data).to(like.device, real)[:, None]
+
+    def product(feat: Tensor) -> Tensor:
+        messages = values * feat.to(real).index_select(0, src)
+        return scatter(messages, dst, dim_size=feat.shape[0]).to(feat.dtype)
+
+    return functools.partial(_compiled(form, not like.is_cuda), product)

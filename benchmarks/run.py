@@ -21,7 +21,7 @@ import bifurdgl
 from bifurdgl import native
 
 from . import graphs, report
-from .entry import TOLERANCE
+from .entry import DTYPES
 from .measure import CONTENDERS
 from .suites import SUITES, Cell
 from .worker import Worker, environment
@@ -51,12 +51,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--memory-cap", type=float, default=0.75 * _RAM / 1e9, metavar="GB", help="for CPU cells")
     add("--trim-heap", dest="keep_heap", action="store_false", help="use malloc's defaults")
     add = parser.add_argument_group("values that replace each cell's own").add_argument
-    add("--graph", help="a graph file, mesh:NODES or powerlaw:NODES:DEGREE", **many)
+    add("--graph", help=f"a graph file, {graphs.GENERATED}", **many)
     add("--widths", dest="width", type=_positive, **many)
     add("--orders", dest="order", type=_positive, **many)
     add("--layers", type=_positive, **many)
     add("--mode", choices=("train", "infer"), **many)
-    add("--dtype", choices=TOLERANCE, **many)
+    add("--dtype", choices=DTYPES, **many)
     add("--threads", type=_positive, **many)
     add("--isa", choices=native.CPU_BACKENDS, **many)
     return parser

@@ -16,8 +16,12 @@ from .suites import CHECKPOINTED, OURS, Cell
 
 TWIN = "bifurdgl float32"
 COMPILED = "torch.compile"
-RIVALS = ("DGL", "torch CSR", COMPILED, "PyG", "torch COO")
+COMPILED_PYG = "PyG compiled"
+RIVALS = ("DGL", "torch CSR", COMPILED, "PyG", COMPILED_PYG, "torch COO")
+# A name with this ending runs with torch's switch for TF32 on.
+TF32 = " TF32"
 CONTENDERS = (OURS, CHECKPOINTED, TWIN, *RIVALS, *(f"DGL {form}" for form in rivals.FORMS))
+CONTENDERS += tuple(name + TF32 for name in (OURS, *RIVALS))
 
 
 def leaf(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -135,13 +139,22 @@ class Problem:
         forms: Sequence[str] = ["powers"] if name == "torch COO" else list(rivals.FORMS)
         if name.startswith("DGL "):
             name, *forms = name.split()
+        if name == COMPILED_PYG:
+            return {
+                form: functools.partial(
+                    self.unfused,
+                    rivals.compiled_message_passing(form, self.matrix, feat),
+                    dtype=feat.dtype,
+                )
+                for form in self.cell.compiled_forms
+            }
         make = rivals.torch_kernels if name == COMPILED else rivals.PRODUCTS[name]
         products = rivals.candidates(make, self.matrix, feat)
         backward = self.cell.mode == "train" and name != COMPILED
         kernel = rivals.best_product(products, feat, self.one_hop, backward)
         if name == COMPILED:
             forms = self.cell.compiled_forms
-            layers = [rivals.compiled_layer(form, products[kernel], feat.dtype) for form in forms]
+            layers = [rivals.compiled_layer(form, products[kernel], feat) for form in forms]
         else:
             forms_of = [rivals.FORMS[form] for form in forms]
             layers = [functools.partial(rivals.layer, f, products[kernel]) for f in forms_of]
@@ -151,10 +164,13 @@ class Problem:
         }
 
     def build(self, name: str) -> Entry:
-        cell, variants = self.cell, self.variants(name)
+        cell, tf32 = self.cell, name.endswith(TF32)
+        variants = self.variants(name.removesuffix(TF32))
+        if tf32:
+            variants = {key: functools.partial(with_tf32, make) for key, make in variants.items()}
         shallow = {variant: make(self.shallow, 0.0) for variant, make in variants.items()}
         errors = {
-            variant: checked_error(answer(entry), self.expected, cell.dtype)
+            variant: checked_error(answer(entry), self.expected, "tf32" if tf32 else cell.dtype)
             for variant, entry in shallow.items()
         }
         best = fastest({variant: entry.step for variant, entry in shallow.items()}, cell.device)
@@ -166,6 +182,19 @@ class Problem:
         return entry
 
 
+def with_tf32(make: Callable[[int, float], Entry], layers: int, dropout: float) -> Entry:
+    entry = make(layers, dropout)
+
+    def step() -> Any:
+        torch.backends.cuda.matmul.allow_tf32 = True
+        try:
+            return entry.step()
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = False
+
+    return replace(entry, step=step, tf32=True)
+
+
 def answer(entry: Entry) -> Sequence[Tensor]:
     assert entry.answer is not None
     return entry.answer(entry.step())
@@ -173,10 +202,14 @@ def answer(entry: Entry) -> Sequence[Tensor]:
 
 def workload(cell: Cell) -> Builders:
     names = [OURS, *[TWIN] * (cell.dtype in ("bfloat16", "float16"))]
-    if cell.replayed:
-        names += ["torch CSR"]
+    if cell.device == "cpu":
+        names += ["DGL", "torch CSR", COMPILED, "PyG"]
     else:
-        names += ["DGL", "torch CSR", COMPILED if cell.device == "cpu" else "torch COO", "PyG"]
+        # Replayed, the others would run torch CSR's own kernel or a slower one.
+        names += ["torch CSR", COMPILED, COMPILED_PYG]
+        names += [] if cell.replayed else ["DGL", "PyG", "torch COO"]
+        if cell.dtype == "float32":
+            names += [name + TF32 for name in names if name not in ("PyG", "torch COO")]
     problem = Problem(cell)
     wanted = [name for name in cell.contenders if name in CONTENDERS] if cell.contenders else names
     return {name: functools.partial(problem.build, name) for name in wanted}

@@ -141,13 +141,21 @@ def grid(data: Path | None, cells_per_graph: int = 2) -> list[Cell]:
 
 
 def gpu(data: Path | None) -> list[Cell]:
-    cora = Cell("stack", graphs.resolve("cora", data), memory=True)
-    cells = [cora, replace(cora, order=3), replace(cora, width=128, order=2)]
-    cells.append(replace(cora, mode="infer"))
-    # At 16 layers, every rival's activations fit on a 40 GB card.
-    cells.append(replace(cora, graph="powerlaw:1000000:10", layers=16))
-    cells.append(replace(cora, graph="mesh:1000000", layers=16))
-    return [replace(cell, replayed=replayed) for cell in cells for replayed in (False, True)]
+    """The most important cells come first, since a check may run out of time."""
+    cora = Cell("stack", graphs.resolve("cora", data), memory=True, replayed=True, budget=0.3)
+    pubmed = replace(cora, graph=graphs.resolve("pubmed", data), width=128, order=2)
+    molecules = replace(cora, graph="molecules:512")
+    # At 16 layers every rival's activations fit on a 40 GB card, and launches no longer count.
+    million = replace(cora, graph="powerlaw:1000000:19", layers=16, replayed=False)
+    return [
+        *(replace(c, replayed=replayed) for c in (cora, pubmed) for replayed in (True, False)),
+        *(million, replace(million, width=128), replace(million, dtype="bfloat16")),
+        *(replace(cell, dtype="bfloat16") for cell in (cora, pubmed)),
+        *(molecules, replace(molecules, replayed=False)),
+        *(replace(cora, order=3), replace(cora, mode="infer")),
+        replace(cora, graph=graphs.resolve("photo", data), order=2),
+        replace(million, graph="mesh:1000000"),
+    ]
 
 
 SUITES: dict[str, Callable[[Path | None], list[Cell]]] = {

@@ -1,6 +1,7 @@
-"""Builds, tests, sanitizes and benchmarks the CUDA kernels, offline and within ten minutes.
+"""Builds, tests, benchmarks and sanitizes the CUDA kernels, offline and within ten minutes.
 
 OUT/gpu_check.json is rewritten after every stage, so a failure loses nothing that came before.
+The benchmarks read real graphs from the folder in BIFURDGL_DATA, or from ./data.
 """
 
 import argparse
@@ -29,7 +30,7 @@ class Stage(NamedTuple):
     environment: dict[str, str]
 
 
-def stages(out: Path, rehearsal: bool) -> dict[str, Stage]:
+def stages(out: Path, rehearsal: bool, cells: str = "") -> dict[str, Stage]:
     python, marker = sys.executable, "emulator" if rehearsal else "cuda"
     pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marker]
     pytest.append("--continue-on-collection-errors")
@@ -43,17 +44,16 @@ def stages(out: Path, rehearsal: bool) -> dict[str, Stage]:
         return Stage(command if rehearsal else sanitizer + command, 80, uncached)
 
     benchmark = [python, "-m", "benchmarks.run", "--device", "cpu" if rehearsal else "cuda"]
-    benchmark += ["--out", str(out / "benchmarks")]
-    if rehearsal:
-        benchmark += ["--suite", "gpu", "--filter", "2708.* K=1 train L=64$", "--budget", "1"]
+    benchmark += ["--out", str(out), "--suite", "gpu"]
+    benchmark += ["--filter", cells or "cora d=64 K=1 train L=64$" * rehearsal]
     # An image's own list may name many architectures; without one, only this GPU's is built.
     build = {"BIFURDGL_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "9.0" if rehearsal else ""}
     return {
         "build": Stage([python, "setup.py", "build_ext", "--inplace"], 180, build),
         "tests": Stage(pytest, 120, {}),
+        "benchmarks": Stage(benchmark, 360, {}),
         "memcheck": sanitized("memcheck"),
         "racecheck": sanitized("racecheck"),
-        "benchmarks": Stage(benchmark, TOTAL_SECONDS, {}),
     }
 
 
@@ -66,7 +66,7 @@ def stop(process: subprocess.Popen) -> None:
 
 
 def run(stage: Stage, log: Path, seconds: float) -> str:
-    with log.open("w") as output:
+    with log.open("a") as output:
         try:
             process = subprocess.Popen(
                 stage.command,
@@ -87,15 +87,15 @@ def run(stage: Stage, log: Path, seconds: float) -> str:
             stop(process)
 
 
-def benchmark_results(folder: Path, since: float) -> dict[str, object]:
-    fresh = [path for path in sorted(folder.glob("*.json")) if path.stat().st_mtime >= since]
-    return {path.stem: json.loads(path.read_text()) for path in fresh}
+def is_newer(path: Path, moment: float) -> bool:
+    return path.exists() and path.stat().st_mtime >= moment
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "gpu")
     parser.add_argument("--only", nargs="+", choices=list(stages(Path(), False)), help="stages")
+    parser.add_argument("--filter", default="", metavar="REGEX", help="benchmark cells to run")
     parser.add_argument(
         "--rehearse",
         action="store_true",
@@ -112,21 +112,31 @@ def main() -> int:
         "gpu": None if options.rehearse else torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "stages": outcomes,
+        "benchmarks": {},
     }
-    for name, stage in stages(out, options.rehearse).items():
+    log, results, table = out / "gpu_check.log", out / "gpu.json", out / "gpu.md"
+    log.write_bytes(b"")
+    for name, stage in stages(out, options.rehearse, options.filter).items():
         if options.only and name not in options.only:
             continue
-        log, begun = out / f"{name}.log", time.time()
+        begun, logged = time.time(), log.stat().st_size
         status = run(stage, log, min(stage.seconds, started + TOTAL_SECONDS - begun))
+        last_lines = log.read_bytes()[logged:].decode(errors="replace").splitlines()[-20:]
         outcomes[name] = {
             "status": status,
             "command": stage.command,
             "seconds": round(time.time() - begun, 1),
-            "last_lines": log.read_text(errors="replace").splitlines()[-20:],
+            "last_lines": last_lines,
         }
-        report["benchmarks"] = benchmark_results(out / "benchmarks", started)
+        if name == "benchmarks" and is_newer(results, begun):
+            report["benchmarks"] = {"gpu": json.loads(results.read_text())}
         (out / "gpu_check.json").write_text(json.dumps(report, indent=1) + "\n")
-        print(f"{name}: {status}; see {log}", flush=True)
+        print(f"{name}: {status} after {outcomes[name]['seconds']} s", flush=True)
+        if status != "passed":
+            print(*last_lines, sep="\n", flush=True)
+    if is_newer(table, started):
+        print(table.read_text(encoding="utf-8"))
+    print(f"The full log is {log}.")
     return int(any(outcome["status"] != "passed" for outcome in outcomes.values()))
 
 

@@ -48,6 +48,7 @@ def test_the_oracle_is_the_reference():
         {"kind": "dominant_mode", "contenders": ("bifurdgl", "SciPy")},
         {"kind": "critical_", "contenders": ("bifurdgl", "SciPy")},
         {"contenders": (suites.CHECKPOINTED, "torch COO")},
+        {"contenders": ("bifurdgl TF32", "torch CSR TF32")},
     ],
     ids=str,
 )
@@ -173,3 +174,31 @@ def test_bad_options_are_named(option, value, capsys):
     with pytest.raises(SystemExit):
         run.main([option, value])
     assert value in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_tf32_is_compared_with_rivals_that_are_at_least_as_precise():
+    def timed(role, seconds, tf32=False):
+        return {"status": "ok", "role": role, "seconds": [seconds], "tf32": tf32}
+
+    ours = {"ours": timed("ours", 2), "ours TF32": timed("ours", 1, True)}
+    cell = {"contenders": ours | {"rival": timed("rival", 8), "TF32": timed("rival", 6, True)}}
+    assert report.speedup(cell) == 3
+    assert report.speedups_by_precision(cell) == {"Neither with TF32": 4, "Both with TF32": 6}
+
+
+# The entries and the longest row of each real graph, made symmetric and with loops.
+@pytest.mark.parametrize(
+    ("name", "entries", "longest"),
+    [
+        ("texas", 741, 105),
+        ("cora", 13_264, 169),
+        ("squirrel", 401_907, 1904),
+        ("photo", 245_812, 1435),
+        ("pubmed", 108_365, 172),
+    ],
+)
+def test_a_stand_in_has_the_degrees_of_its_original(name, entries, longest):
+    matrix = graphs.adjacency(graphs.resolve(name, None))
+    assert (matrix != matrix.T).nnz == 0
+    assert matrix.nnz == pytest.approx(entries, rel=0.06)
+    assert matrix.getnnz(1).max() == longest
