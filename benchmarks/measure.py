@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 import bifurdgl
-from bifurdgl.replay import EAGER_STEPS
+from bifurdgl.runtime.replay import EAGER_STEPS
 
 from . import dropins, features, graphs, limits, memory, stacks
 from .entry import Builders, Entry, MissingError, WrongAnswerError, checked_error, seconds

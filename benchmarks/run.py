@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 import bifurdgl
-from bifurdgl import native
+from bifurdgl.runtime import native
 
 from . import graphs, report
 from .entry import TOLERANCE

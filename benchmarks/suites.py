@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bifurdgl import native
+from bifurdgl.runtime import native
 
 from . import graphs
 

@@ -1,12 +1,12 @@
 """Fused kernels and critical initialisation for very deep graph networks in DGL."""
 
 from . import bases, filters, init, nn, reference, theory
-from .adjacency import Adjacency
+from .graph import Adjacency
 from .ops.aggregate import poly_aggregate
-from .ops.matrix import prepare
-from .replay import replay
+from .ops.normalize import prepare
+from .runtime.replay import replay
+from .runtime.workspace import release_workspaces
 from .spectrum import dominant_mode, laplacian_lambda_max
-from .workspace import release_workspaces
 
 __version__ = "0.1.0"
 

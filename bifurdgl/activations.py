@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_choice
+from .runtime.private import has_hooks
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -34,22 +35,22 @@ _ALIASES = (
     ("tanh", torch.nn.functional.tanh),
 )
 _MODULES = (("none", torch.nn.Identity), ("tanh", torch.nn.Tanh), ("relu", torch.nn.ReLU))
+_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, torch.nn.Dropout, *dict(_MODULES).values())}
 
 
 def is_plain(module: torch.nn.Module, kind: type) -> bool:
-    """Whether `module` is exactly a `kind`, with no hook that expects it to be called."""
-    return type(module) is kind and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+    """Whether `module` is exactly torch's `kind`, so that nothing is lost by not calling it."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    return type(module).forward is _FORWARDS[kind] and not has_hooks(module)
 
 
 def fused_name(activation: Activation) -> str | None:
     """The kernels' name for `activation`, or None for a callable that has to run unfused."""
     if activation is None:
         return "none"
+    if isinstance(activation, str) and activation in _FUNCTIONS:
+        return activation
     if isinstance(activation, torch.nn.Module):
         for name, kind in _MODULES:
             if is_plain(activation, kind):
@@ -57,7 +58,6 @@ def fused_name(activation: Activation) -> str | None:
         return None
     if not callable(activation):
         check_choice("activation, unless None or a callable,", activation, _FUNCTIONS)
-        return activation
     for name, function in _ALIASES:
         if activation is function:
             return name

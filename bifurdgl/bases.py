@@ -6,17 +6,17 @@ import operator
 import re
 
 import numpy as np
-import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from .checks import check_number
-from .modes import is_compiling, lasting_tensors
+from .runtime import native
+from .runtime.modes import constant
+from .runtime.private import constant_when_compiled
 
 # One of NAMES, or "jacobi(α, β)". Being text, it fits a command line or a JSON file as it is.
 Basis = str
 NAMES = ("monomial", "chebyshev", "legendre", "jacobi", "bernstein")
-_NATIVE = NAMES[:2]
 _JACOBI_PARAMETERS = {"legendre": (0.0, 0.0), "jacobi": (1.0, 1.0)}
 
 
@@ -75,18 +75,14 @@ def to_chebyshev(order: int, basis: Basis) -> np.ndarray:
     return chebyshev_series(values(chebyshev.chebpts1(order + 1), order, basis), order)
 
 
-def _conversion_rows(order: int, basis: Basis) -> tuple[tuple[float, ...], ...]:
+@functools.lru_cache(maxsize=256)
+def _known_conversion(order: int, basis: Basis) -> tuple[tuple[float, ...], ...]:
     return tuple(map(tuple, to_chebyshev(order, basis).tolist()))
 
 
-# What torch.compiler.assume_constant_result does, without its slow import of the compiler.
-_conversion_rows._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@functools.lru_cache(maxsize=256)
-def _conversion(order: int, basis: Basis, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with lasting_tensors():
-        return torch.tensor(_conversion_rows(order, basis), dtype=dtype, device=device)
+@constant_when_compiled
+def _conversion(order: int, basis: Basis) -> tuple[tuple[float, ...], ...]:
+    return _known_conversion(order, basis)
 
 
 def native_form(coeffs: Tensor, basis: Basis) -> tuple[Tensor, str]:
@@ -94,14 +90,10 @@ def native_form(coeffs: Tensor, basis: Basis) -> tuple[Tensor, str]:
 
     Converted coefficients have single precision at least.
     """
-    if basis in _NATIVE:
+    if isinstance(basis, str) and basis in native.BASES:
         return coeffs, basis
     order = operator.index(coeffs.shape[-1]) - 1
-    dtype = torch.float64 if coeffs.dtype == torch.float64 else torch.float32
-    if is_compiling():
-        matrix = torch.tensor(_conversion_rows(order, basis), dtype=dtype, device=coeffs.device)
-    else:
-        matrix = _conversion(order, str(basis), dtype, coeffs.device)
+    matrix = constant(_conversion(order, str(basis)), native.real_dtype(coeffs.dtype), coeffs.device)
     # Not a matrix product, which autocast or TF32 would round.
     return (matrix * coeffs.unsqueeze(-2)).sum(-1), "chebyshev"
 

@@ -11,7 +11,8 @@ from .activations import Activation
 from .checks import check_choice, check_number, check_tensor
 from .graph import Graph, adjacency_of
 from .nn.poly import PolyModule
-from .ops.matrix import reweighted
+from .ops.normalize import reweighted
+from .runtime.sharding import assign_, whole
 from .spectrum import Filter, Spectrum
 from .theory.activation import AssumptionError, expand_activation, slope_at_rest
 
@@ -62,7 +63,7 @@ def _layer(module: Any) -> _Layer | str:
         return "it has no weight parameter of its own"
     if not isinstance(module, PolyModule):
         return _Layer(module.weight, [Filter((0.0, 1.0))], module._activation, module._norm, True)
-    rows = [tuple(row) for row in torch.atleast_2d(module.coeffs).tolist()]
+    rows = [tuple(row) for row in torch.atleast_2d(whole(module.coeffs)).tolist()]
     filters = {row: Filter.of(row, module.basis) for row in set(rows)}
     ordered = [filters[row] for row in rows]
     return _Layer(module.weight, ordered, module.activation, module.norm, False)
@@ -195,5 +196,5 @@ def critical_(
             radius = tuple(map(statistics.geometric_mean, met[name]))
             report.set[name] = Setting(used, slopes[name], radius, gain)
     for weight, value in values.items():
-        weight.copy_(value.reshape(weight.shape))
+        assign_(weight, value.reshape(weight.shape))
     return report

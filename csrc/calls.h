@@ -6,6 +6,12 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
+
+// Lists the members that Python may set by name.
+#define BIFURDGL_FIELDS(...)                               \
+  static constexpr const char* field_names = #__VA_ARGS__; \
+  auto fields() { return std::tie(__VA_ARGS__); }
 
 namespace bifurdgl {
 
@@ -14,7 +20,9 @@ using std::int64_t;
 using std::uint16_t;
 using std::uint32_t;
 
-// The order of each enum is shared with bifurdgl/native.py.
+// The most nodes or edges that a graph may have, as its indices are 32 bits wide.
+inline constexpr int64_t max_size = 2147483646;
+
 enum class Dtype { float32, float64, float16, bfloat16 };
 enum class Activation { none, sin, tanh, fisher_tanh, relu };
 enum class Basis { monomial, chebyshev };
@@ -28,6 +36,7 @@ struct Csr {
   // How a backend divides the work, made once per sparsity pattern; its layout is the backend's.
   const int32_t* schedule;
   int64_t schedule_size;
+  BIFURDGL_FIELDS(rows, cols, entries, rowptr, col, value, schedule, schedule_size)
 };
 
 // Where a call runs.
@@ -37,18 +46,23 @@ struct Launch {
   void* stream;
   void* scratch;  // as many bytes as the backend's scratch_bytes asks for, 64-byte aligned
   bool tf32;      // whether float32 products may round their operands to TF32
+  // Whether the caller wants the call abandoned. Only the calling thread may ask, and seldom.
+  bool (*interrupted)();
+  BIFURDGL_FIELDS(workers, device, stream, tf32)
 };
 
-// out = scale * A source + sum_i addend_scale[i] * addend[i]
+// out = scale * A source + first_scale * first + second_scale * second
 struct HopCall {
   Dtype dtype;
   Csr matrix;
   int64_t width;
   const void* source;  // (cols, width)
   double scale;
-  const void* addend[2];  // (rows, width)
-  double addend_scale[2];
+  const void *first, *second;  // (rows, width)
+  double first_scale, second_scale;
   void* out;  // (rows, width)
+  BIFURDGL_FIELDS(dtype, matrix, width, source, scale, first, second, first_scale, second_scale,
+                  out)
 };
 
 // out[e] = <left[row of e], right[col[e]]>, the gradient of a hop for its edge values.
@@ -59,12 +73,14 @@ struct EdgeDotCall {
   const void* left;   // (rows, width)
   const void* right;  // (cols, width)
   void* out;          // (entries), in the type of edge values
+  BIFURDGL_FIELDS(dtype, matrix, width, left, right, out)
 };
 
 // A parameter with one slice per layer, `stride` elements apart: 0 when the layers share it.
 struct PerLayer {
   const void* data;
   int64_t stride;
+  BIFURDGL_FIELDS(data, stride)
 };
 
 // `layers` times: V = X W,  Z = P(A) V + bias,  X = dropout(phi(Z)).
@@ -75,23 +91,27 @@ struct Stack {
   int64_t layers, order, in_width, width;
   Basis basis;
   Activation activation;
-  double dropout;       // in [0, 1]
-  const int64_t* seed;  // random bits for each layer; null without dropout
-  const void* feat;     // (rows, in_width)
-  PerLayer weight;      // (in_width, width)
-  PerLayer coeffs;      // (order + 1)
-  PerLayer bias;        // (width)
-  void* pre;            // Z, (layers, rows, width): backward needs it unless one layer is linear
-  void* projected;      // V, (layers, rows, width): the coefficients' gradient needs it, given W
-  void* work;           // (work_buffers, rows, width)
+  double dropout;          // in [0, 1]
+  const void* feat;        // (rows, in_width)
+  PerLayer weight;         // (in_width, width)
+  PerLayer coeffs;         // (order + 1); without them, P(A) is the basis's term of that order
+  PerLayer bias;           // (width)
+  PerLayer seeds;          // one int64 of random bits; null without dropout
+  const int32_t* row_ids;  // (rows): the caller's number for each row, if that is another
+  void* pre;               // Z, (layers, rows, width): backward needs it unless one layer is linear
+  void* projected;         // V, (layers, rows, width): the gradients of P and of A need it, given W
+  void* work;              // (work_buffers, rows, width)
+  BIFURDGL_FIELDS(dtype, matrix, layers, order, in_width, width, basis, activation, dropout, feat,
+                  weight, coeffs, bias, seeds, row_ids, pre, projected, work)
 };
 
 struct ForwardCall {
   Stack stack;
   void* out;  // (rows, width)
+  BIFURDGL_FIELDS(stack, out)
 };
 
-// Parameter gradients have one slice per layer, shared or not, and are overwritten.
+// Parameter gradients have one slice per layer, shared or not. All gradients are overwritten.
 struct BackwardCall {
   Stack stack;
   const void* out_grad;  // (rows, width)
@@ -99,6 +119,10 @@ struct BackwardCall {
   void* weight_grad;
   void* coeffs_grad;
   void* bias_grad;
+  Csr forward_matrix;  // A itself, which only `value_grad` needs
+  void* value_grad;    // (entries), in A's order; needs an order above 0
+  BIFURDGL_FIELDS(stack, out_grad, feat_grad, weight_grad, coeffs_grad, bias_grad, forward_matrix,
+                  value_grad)
 };
 
 // What a device implements, for each kind of call.

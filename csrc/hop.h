@@ -70,6 +70,7 @@ struct Dropout {
   const int64_t* seed = nullptr;
   uint32_t threshold = 0;  // an element is kept when its hash is at least this
   double scale = 1;
+  const int32_t* row_ids = nullptr;  // the row that a position counts from, if not the row itself
 };
 
 // f(z) = dropout(phi(z))

@@ -19,7 +19,9 @@ struct Recurrence {
 inline int forward_work_buffers(int64_t order, bool holds_projected) {
   return (order < 2 ? 0 : order == 2 ? 1 : 2) + (holds_projected && order > 0 ? 2 : 0);
 }
-inline int backward_work_buffers(int64_t order) { return order < 3 ? 2 : 3; }
+inline int64_t backward_work_buffers(int64_t order, bool with_value_grad) {
+  return (order < 3 ? 2 : 3) + (with_value_grad ? order - 1 : 0);
+}
 
 // Typed access to a Stack.
 template <class T>
@@ -36,18 +38,46 @@ struct Layers : Stack {
     return base ? static_cast<T*>(base) + index * matrix.rows * width : nullptr;
   }
   Scale<R> theta(int64_t layer, int64_t k, int times = 1) const {
+    if (!coeffs.data) return {R(k == order ? times : 0)};
     return {R(times), slice(coeffs, layer) + k};
   }
   Nonlinearity nonlinearity(int64_t layer) const {
-    if (!seed) return {activation, {}};
+    if (!seeds.data) return {activation, {}};
+    const int64_t* seed = static_cast<const int64_t*>(seeds.data) + layer * seeds.stride;
     const auto threshold = static_cast<uint32_t>(dropout * 4294967295.0);
-    return {activation, {seed + layer, threshold, dropout < 1 ? 1 / (1 - dropout) : 0}};
+    return {activation, {seed, threshold, dropout < 1 ? 1 / (1 - dropout) : 0, row_ids}};
   }
   template <class Hop>
   Hop blank() const {
     Hop hop;
     hop.sum.matrix = matrix;
     hop.sum.width = hop.out_width = width;
+    return hop;
+  }
+};
+
+// One layer's P(A) V by Clenshaw: b_k = theta_k V + lead(k) A b_{k+1} + lag b_{k+2}, down to b_0.
+// b_K = theta_K V is never stored, and the others are in partial(k).
+template <class T, class Partial>
+struct Clenshaw {
+  const Layers<T>& s;
+  int64_t layer;
+  const T* v;
+  Partial partial;
+
+  Term<T> b(int64_t k, int times) const {
+    if (k > s.order || times == 0) return {};
+    if (k == s.order) return {v, s.theta(layer, k, times)};
+    return {partial(k), {Real<T>(times)}};
+  }
+  // The hop that forms b_k. The caller says where b_0 goes.
+  ForwardHop<T> hop(int64_t k) const {
+    const Recurrence recurrence{s.basis};
+    auto hop = s.template blank<ForwardHop<T>>();
+    hop.sum.gathered = b(k + 1, recurrence.lead(k));
+    hop.sum.added[0] = {v, s.theta(layer, k)};
+    hop.sum.added[1] = b(k + 2, recurrence.lag());
+    if (k > 0) hop.out = partial(k);
     return hop;
   }
 };
@@ -59,9 +89,8 @@ void schedule(const HopCall& call, Run&& run) {
   hop.sum.matrix = call.matrix;
   hop.sum.width = hop.out_width = call.width;
   hop.sum.gathered = {static_cast<const T*>(call.source), {R(call.scale)}};
-  for (int i = 0; i < 2; ++i) {
-    hop.sum.added[i] = {static_cast<const T*>(call.addend[i]), {R(call.addend_scale[i])}};
-  }
+  hop.sum.added[0] = {static_cast<const T*>(call.first), {R(call.first_scale)}};
+  hop.sum.added[1] = {static_cast<const T*>(call.second), {R(call.second_scale)}};
   hop.out = static_cast<T*>(call.out);
   run(hop);
 }
@@ -77,13 +106,10 @@ void schedule(const EdgeDotCall& call, Run&& run) {
   run(hop);
 }
 
-// Clenshaw: b_k = theta_k V + lead(k) A b_{k+1} + lag b_{k+2}, and Z = b_0. b_K = theta_K V is
-// never stored, and a layer's last hop goes on to the next layer's V, so neither is X.
+// A layer's last hop goes on to the next layer's V, so X is never stored.
 template <class T, class Run>
 void schedule(const ForwardCall& call, Run&& run) {
-  using R = Real<T>;
   const Layers<T> s(call.stack);
-  const Recurrence recurrence{s.basis};
   const int64_t order = s.order;
   const auto partial = [&](int64_t k) { return s.buffer(s.work, (k + 1) % 2); };
   const auto projection = [&](int64_t layer) {
@@ -102,34 +128,23 @@ void schedule(const ForwardCall& call, Run&& run) {
     run(hop);
   }
   for (int64_t layer = 0; layer < s.layers; ++layer) {
-    const auto b = [&](int64_t k, int times) -> Term<T> {
-      if (k > order || times == 0) return {};
-      if (k == order) return {v, s.theta(layer, k, times)};
-      return {partial(k), {R(times)}};
-    };
-    for (int64_t k = order > 0 ? order - 1 : 0; k >= 0; --k) {
-      auto hop = s.template blank<ForwardHop<T>>();
-      hop.sum.gathered = b(k + 1, recurrence.lead(k));
-      hop.sum.added[0] = {v, s.theta(layer, k)};
-      hop.sum.added[1] = b(k + 2, recurrence.lag());
-      if (k > 0) {
-        hop.out = partial(k);
-      } else {
-        const bool last = layer + 1 == s.layers;
-        hop.bias = s.slice(s.bias, layer);
-        hop.pre = s.buffer(s.pre, layer);
-        hop.f = s.nonlinearity(layer);
-        hop.weight = last ? nullptr : s.slice(s.weight, layer + 1);
-        v = hop.out = last ? static_cast<T*>(call.out) : projection(layer + 1);
-      }
-      run(hop);
-    }
+    const Clenshaw<T, decltype(partial)> clenshaw{s, layer, v, partial};
+    for (int64_t k = order - 1; k > 0; --k) run(clenshaw.hop(k));
+    const bool last = layer + 1 == s.layers;
+    ForwardHop<T> hop = clenshaw.hop(0);
+    hop.bias = s.slice(s.bias, layer);
+    hop.pre = s.buffer(s.pre, layer);
+    hop.f = s.nonlinearity(layer);
+    hop.weight = last ? nullptr : s.slice(s.weight, layer + 1);
+    v = hop.out = last ? static_cast<T*>(call.out) : projection(layer + 1);
+    run(hop);
   }
 }
 
 // With G_0 = dZ and G_k = p_k(A^T) G_0:  dtheta_k = <V, G_k>,  S = sum_k theta_k G_k,
 // dW = X^T S,  and the previous layer's dZ = (S W^T) * f'(Z).
 // Only every second hop adds to S and reads V, for its own G_k and the one before it.
+// G_k is also the gradient of Clenshaw's b_k, so dA = sum_k lead(k) G_k b_{k+1}^T along the edges.
 template <class T, class Run>
 void schedule(const BackwardCall& call, Run&& run) {
   using R = Real<T>;
@@ -143,6 +158,9 @@ void schedule(const BackwardCall& call, Run&& run) {
   // Successive G_k alternate between two buffers, so each overwrites the one that it lags.
   int64_t turn = 0;
   const auto next_buffer = [&] { return s.buffer(s.work, turn++ % 2); };
+  const auto partial = [&](int64_t k) {
+    return s.buffer(s.work, backward_work_buffers(order, false) + k - 1);
+  };
 
   const T* g = static_cast<const T*>(call.out_grad);
   if (const Nonlinearity f = s.nonlinearity(s.layers - 1); !f.is_identity()) {
@@ -155,8 +173,22 @@ void schedule(const BackwardCall& call, Run&& run) {
   }
   for (int64_t layer = s.layers - 1; layer >= 0; --layer) {
     const T* const first = g;
+    const T* const v = s.weight.data ? s.buffer(s.projected, layer) : feat;
     const T* lagged = nullptr;
+    // The b_k are formed again, so that what forward saves does not grow with the order.
+    const Clenshaw<T, decltype(partial)> clenshaw{s, layer, v, partial};
+    for (int64_t k = order - 1; call.value_grad && k > 0; --k) {
+      ForwardHop<T> hop = clenshaw.hop(k);
+      hop.sum.matrix = call.forward_matrix;
+      run(hop);
+    }
     for (int64_t k = order > 0 ? 1 : 0; k <= order; ++k) {
+      if (call.value_grad) {
+        const Term<T> b = clenshaw.b(k, recurrence.lead(k - 1));
+        const bool accumulates = k > 1 || layer + 1 < s.layers;
+        run(EdgeHop<T>{call.forward_matrix, s.width, g, b.data, b.scale, accumulates,
+                       grad(call.value_grad, 0)});
+      }
       auto hop = s.template blank<BackwardHop<T>>();
       if (k == 0) {
         hop.sum.added[0].data = g;
@@ -179,7 +211,7 @@ void schedule(const BackwardCall& call, Run&& run) {
       }
       if (k >= 2) hop.carried[1] = {g, s.theta(layer, k - 1)};
       if (R* const coeffs_grad = grad(call.coeffs_grad, layer * (order + 1))) {
-        hop.projected = s.weight.data ? s.buffer(s.projected, layer) : feat;
+        hop.projected = v;
         hop.coeff_grad = coeffs_grad + k;
         if (k == 1 || k == 2) hop.carried_grad[0] = coeffs_grad;
         if (k >= 2) hop.carried_grad[1] = coeffs_grad + k - 1;

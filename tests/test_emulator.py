@@ -12,7 +12,8 @@ import torch
 from emulator import build
 from samples import assert_matches_reference, awkward_edges, call_with
 
-from bifurdgl import native, poly_aggregate, prepare, reference
+from bifurdgl import poly_aggregate, prepare, reference
+from bifurdgl.runtime import native
 from bifurdgl.nn import PolyStack
 
 

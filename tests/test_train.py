@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from bifurdgl import datasets, native, train
+from bifurdgl import datasets, train
+from bifurdgl.runtime import native
 from bifurdgl.cli import main
 from bifurdgl.train import demo, loop
 from bifurdgl.train.files import atomic_path

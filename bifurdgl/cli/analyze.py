@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import activations, datasets, theory
 from ..checks import check_int
-from ..ops.matrix import NORMS
+from ..ops.normalize import NORMS
 from .device import parse_device
 
 # Lanczos takes steps in proportion to 1/√tol, so very large graphs get a looser default.

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .. import __version__, native
+from .. import __version__
+from ..runtime import native
 
 
 def add_parser(subparsers: Any) -> None:

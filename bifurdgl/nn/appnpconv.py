@@ -1,17 +1,17 @@
 """The drop-in for DGL's APPNPConv."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
+from ..activations import is_plain
 from ..checks import check_int, check_number
 from ..graph import Graph
-from ..ops.aggregate import graph_for
+from ..ops.aggregate import as_tensor, graph_for
 from ..ops.hop import hop
-from ..ops.layers import poly_layer
-from ..ops.matrix import reweighted
-from .dropin import square_matrix
+from ..ops.normalize import reweighted
+from ..ops.route import as_matrix, run_layers
+from ..runtime.plan import Settings, Tensors
+from .dropin import as_floating, spared, square_matrix
 
 
 class APPNPConv(nn.Module):
@@ -27,15 +27,17 @@ class APPNPConv(nn.Module):
 
     def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """`feat` is (N, ...), and `edge_weight` (E,) and positive."""
+        feat = as_floating(feat, self)
         adjacency = graph_for(graph, feat)
         matrix = square_matrix(adjacency, feat, edge_weight, "both")
         k, alpha, drop = self._k, self._alpha, self.edge_drop
         if not k:
             return feat
-        if not (drop.training and drop.p):
+        feat = spared(feat, matrix)
+        if is_plain(drop, nn.Dropout) and not (drop.training and drop.p):
             coeffs = (*[alpha * (1 - alpha) ** j for j in range(k)], (1 - alpha) ** k)
-            return poly_layer(matrix, feat, None, coeffs)
-        state = start = feat.reshape(feat.shape[0], math.prod(feat.shape[1:]))
+            return run_layers(matrix, Tensors(feat, coeffs=as_tensor(coeffs, feat)), Settings())
+        state = start = as_matrix(feat)
         for _ in range(k):
             thinned = reweighted(adjacency, matrix, drop(torch.ones_like(matrix.value)))
             state = hop(thinned, state, 1 - alpha, (start, alpha))

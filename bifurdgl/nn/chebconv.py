@@ -2,28 +2,24 @@
 
 import sys
 import warnings
+import weakref
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..activations import Activation
 from ..checks import check_int, check_number
-from ..csr import Csr
-from ..graph import Graph, is_dgl_graph
-from ..modes import can_read, is_compiling
+from ..graph import Adjacency, Graph, Matrix, is_dgl_graph
 from ..ops.hop import Addend, edge_dot, hop
-from ..ops.layers import constant
 from ..ops.polynomial import Operator
-from .dropin import square_matrix
+from ..runtime.modes import as_literal, refuses_lasting_tensors, can_read, constant, is_compiling, needs_grad
+from ..runtime.private import version_of
+from .dropin import as_floating, square_matrix
 from .filter_bank import FilterBank
 
 LambdaMax = Tensor | Sequence[float] | float | None
-
-# The version at which each tensor was found positive, as looking again would wait for its device.
-_checked = WeakTensorKeyDictionary()
 
 
 class ChebConv(nn.Module):
@@ -47,13 +43,17 @@ class ChebConv(nn.Module):
 
     def forward(self, graph: Graph, feat: Tensor, lambda_max: LambdaMax = None) -> Tensor:
         """`feat` is (N, ..., in). `lambda_max` is one λ > 0, or one for each graph of a batch."""
-        bank = FilterBank(self.linear, self._k - 1, "chebyshev")
-        matrix = square_matrix(bank.adjacency(graph, feat), feat, None)
-        operator = _scaled_laplacian(graph, matrix, _checked_lambda(lambda_max))
+        feat, bank = as_floating(feat, self), FilterBank(self.linear, self._k - 1, "chebyshev")
+        adjacency = bank.adjacency(graph, feat)
+        matrix = square_matrix(adjacency, feat, None)
+        lambdas = _checked_lambda(lambda_max, adjacency)
+        if isinstance(lambdas, Tensor) and needs_grad(lambdas):
+            feat = feat.clone()  # backward reads it, and its owner may go on to write to it
+        operator = _scaled_laplacian(graph, matrix, lambdas)
         return bank.apply(matrix, operator, feat, self.activation or None)
 
 
-def _checked_lambda(given: LambdaMax) -> Tensor | tuple[float, ...]:
+def _checked_lambda(given: LambdaMax, adjacency: Adjacency) -> Tensor | tuple[float, ...]:
     if given is None:
         if not is_compiling():
             category = getattr(sys.modules.get("dgl.base"), "DGLWarning", UserWarning)
@@ -68,11 +68,12 @@ def _checked_lambda(given: LambdaMax) -> Tensor | tuple[float, ...]:
     if given.shape[1:] not in ((), (1,)):
         raise ValueError(f"lambda_max must have shape (B) or (B, 1), got {tuple(given.shape)}")
     if can_read(given):
-        version = None if given.is_inference() else given._version
-        if version is None or _checked.get(given) != version:
-            for value in given.flatten().tolist():
+        # Looking again at a tensor that has not changed would wait for its device.
+        known, version = adjacency.cache.get("lambda_max", (lambda: None, None))
+        if given.is_cpu or known() is not given or version != version_of(given):
+            for value in given.detach().flatten().cpu().double().numpy():
                 _positive(value)
-            _checked[given] = version
+            adjacency.cache["lambda_max"] = weakref.ref(given), version_of(given)
     return given.flatten()
 
 
@@ -89,7 +90,7 @@ def _in_single_precision(value: float) -> float:
     return spread - (spread - value)
 
 
-def _scaled_laplacian(graph: Graph, matrix: Csr, lambdas: Tensor | tuple[float, ...]) -> Operator:
+def _scaled_laplacian(graph: Graph, matrix: Matrix, lambdas: Tensor | tuple[float, ...]) -> Operator:
     """L̃ = (r − 1) I − r S, where r = 2 / λ."""
     count, value = len(lambdas), matrix.value
     if count != 1:
@@ -108,14 +109,15 @@ def _scaled_laplacian(graph: Graph, matrix: Csr, lambdas: Tensor | tuple[float, 
     if count == 1:
         ratios = ratios.expand(matrix.rows, 1)
     else:
-        sizes = graph.batch_num_nodes().to(value.device)
+        sizes = graph.batch_num_nodes()
+        sizes = (as_literal(sizes) if refuses_lasting_tensors() else sizes).to(value.device)
         ratios = ratios.repeat_interleave(sizes, 0, output_size=matrix.rows)
-    value = value * edge_dot(matrix, ratios, torch.ones_like(ratios))
-    return partial(_shifted_hop, Csr(matrix.rowptr, matrix.col, value, matrix.cols), -1, ratios - 1)
+    value = value * edge_dot(matrix.pattern, ratios, torch.ones_like(ratios))
+    return partial(_shifted_hop, Matrix(matrix.pattern, value), -1, ratios - 1)
 
 
 def _shifted_hop(
-    matrix: Csr,
+    matrix: Matrix,
     factor: float,
     diagonal: Tensor | float,
     source: Tensor,

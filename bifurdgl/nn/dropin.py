@@ -6,12 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from ..activations import is_plain
-from ..adjacency import Adjacency
 from ..checks import check_tensor
-from ..csr import Csr
-from ..modes import can_read
+from ..graph import Adjacency, Matrix
 from ..ops.aggregate import SUBGRAPH_ADVICE
-from ..ops.matrix import normalized
+from ..ops.normalize import normalized
+from ..ops.route import aggregates_first
+from ..runtime.modes import can_read
+from ..runtime.private import assert_in_graph
+
+_NO_IN_EDGES = (
+    "graph must give every node an in-edge, got 0-in-degree nodes, which would aggregate zero; "
+    "use dgl.add_self_loop(graph), or pass allow_zero_in_degree=True"
+)
 
 
 def dgl_error(message: str) -> Exception:
@@ -30,25 +36,56 @@ class NeedsInEdges(nn.Module):
         self._allow_zero_in_degree = set_value
 
     def _check_in_degrees(self, adjacency: Adjacency) -> None:
-        if adjacency.has_zero_in_degree and not self._allow_zero_in_degree:
-            raise dgl_error(
-                "graph must give every node an in-edge, got 0-in-degree nodes, which would "
-                "aggregate zero; use dgl.add_self_loop(graph), or pass allow_zero_in_degree=True"
-            )
+        if self._allow_zero_in_degree:
+            return
+        if adjacency.has_zero_in_degree:
+            raise dgl_error(_NO_IN_EDGES)
+        if adjacency.traced:
+            rowptr = adjacency.entries(adjacency.device).pattern.rowptr
+            assert_in_graph((rowptr[1:] > rowptr[:-1]).all(), _NO_IN_EDGES)
+
+
+def as_floating(feat: Tensor, layer: nn.Module) -> Tensor:
+    """Whole numbers, such as degrees, in the layer's dtype. DGL's scaling converts them too."""
+    if not isinstance(feat, Tensor) or feat.is_floating_point() or feat.is_complex():
+        return feat
+    parameter = next(layer.parameters(), None)
+    return feat.to(torch.get_default_dtype() if parameter is None else parameter.dtype)
+
+
+def spared(
+    feat: Tensor,
+    matrix: Matrix,
+    weight: Tensor | None = None,
+    activation: object = None,
+) -> Tensor:
+    """`feat`, or a copy if backward would read it: DGL's layers let `h += conv(graph, h)` work.
+
+    A leaf that is wider than the result is taken for the raw features, and is not worth a copy.
+    """
+    if not torch.is_grad_enabled():
+        return feat
+    if weight is None:
+        is_read = matrix.value.requires_grad or activation is not None
+    elif feat.is_leaf and feat.shape[-1] > weight.shape[-1]:
+        is_read = False
+    else:
+        hops_first = aggregates_first(matrix, feat, weight.shape[-1])
+        is_read = matrix.value.requires_grad or not hops_first
+    return feat.clone() if is_read else feat
 
 
 def square_matrix(
     adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None, unweighted_norm: str = "in"
-) -> Csr:
-    """S for the layers other than GraphConv. Weights count in both the in- and the out-degrees."""
+) -> Matrix:
+    """S for the layers other than GraphConv. `edge_weight` counts in in- and out-degrees."""
     if adjacency.kind != "graph":
         raise dgl_error(
             "graph must have one node set, got a block or a bipartite graph; use GraphConv, or "
             + SUBGRAPH_ADVICE
         )
     if edge_weight is None:
-        norm = unweighted_norm if adjacency.weight is None else "both"
-        return normalized(adjacency, norm, feat.dtype, feat.device)
+        return normalized(adjacency, unweighted_norm, feat.dtype, feat.device)
     check_tensor("edge_weight", edge_weight)
     if edge_weight.dim() != 1:
         raise dgl_error(

@@ -1,18 +1,14 @@
 """φ(Σₖ pₖ(M) X Wₖ + b): one weight matrix for each term, as TAGConv and ChebConv have it."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from ..activations import Activation, as_function
-from ..adjacency import Adjacency
-from ..csr import Csr
-from ..graph import Graph
+from ..graph import Adjacency, Graph, Matrix
 from ..ops.aggregate import graph_for
-from ..ops.layers import aggregates_first, dense, for_product
 from ..ops.polynomial import Operator, basis_terms, clenshaw
-from .dropin import fusable_weight
+from ..ops.route import aggregates_first, as_matrix, dense, for_product
+from .dropin import fusable_weight, spared
 
 
 class FilterBank:
@@ -30,18 +26,19 @@ class FilterBank:
         return graph_for(graph, feat, self.by_term)
 
     def apply(
-        self, matrix: Csr, operator: Operator, feat: Tensor, activation: Activation
+        self, matrix: Matrix, operator: Operator, feat: Tensor, activation: Activation
     ) -> Tensor:
         """`operator` multiplies by M, at the cost of one hop with `matrix`."""
         feat, by_term = for_product(feat), self.by_term
         if by_term is not None and not aggregates_first(
-            matrix, self.order, feat, by_term.shape[2], ties=True
+            matrix, feat, by_term.shape[2], ties=True
         ):
+            feat = spared(feat, matrix, by_term)
             return as_function(activation)(self._projecting_first(operator, feat, by_term))
-        terms = basis_terms(operator, _as_matrix(feat), self.order, self.basis)
+        terms = basis_terms(operator, as_matrix(spared(feat, matrix)), self.order, self.basis)
         if feat.dim() != 2:
             terms = [term.view(feat.shape) for term in terms]
-        joined = torch.cat(terms, -1) if self.order else feat
+        joined = torch.cat(terms, -1)
         if self.weight is None:
             return as_function(activation)(self.linear(joined))
         return dense(joined, self.weight, self.linear.bias, activation)
@@ -53,9 +50,5 @@ class FilterBank:
             bias = nn.functional.pad(bias, (0, (count - 1) * width))
         projected = dense(feat, by_term.transpose(0, 1).flatten(1), bias)
         parts = projected.unflatten(-1, (count, width)).unbind(-2)
-        out = clenshaw(operator, [(_as_matrix(part), 1.0) for part in parts], self.basis)
+        out = clenshaw(operator, [(as_matrix(part), 1.0) for part in parts], self.basis)
         return out if feat.dim() == 2 else out.view(*feat.shape[:-1], width)
-
-
-def _as_matrix(feat: Tensor) -> Tensor:
-    return feat if feat.dim() == 2 else feat.reshape(feat.shape[0], math.prod(feat.shape[1:]))

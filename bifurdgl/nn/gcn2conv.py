@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .. import native
 from ..activations import Activation
 from ..checks import check_int, check_number, check_tensor
 from ..graph import Graph
 from ..ops.aggregate import graph_for
 from ..ops.hop import hop
-from ..ops.layers import dense, for_product
-from .dropin import NeedsInEdges, square_matrix
+from ..ops.route import as_matrix, dense, for_product
+from ..runtime import native
+from .dropin import NeedsInEdges, as_floating, spared, square_matrix
 
 
 class GCN2Conv(NeedsInEdges):
@@ -59,16 +59,16 @@ class GCN2Conv(NeedsInEdges):
     ) -> Tensor:
         """`feat` and the first N rows of `feat_0` are (N, ..., in); `edge_weight` is (E,), > 0."""
         first, second, alpha = self.weight1, self.weight2, self.alpha
+        feat, feat_0 = as_floating(feat, self), as_floating(feat_0, self)
         adjacency = graph_for(graph, feat, first)
         self._check_in_degrees(adjacency)
         feat = for_product(feat)
         matrix, shape = square_matrix(adjacency, feat, edge_weight), feat.shape
         feat_0 = _fitted(feat_0, feat)
-        rows = feat if len(shape) == 2 else feat.flatten(1)
+        rows = as_matrix(spared(feat, matrix))
         weight = self._with_identity(first)
         if second is None:
-            start = feat_0 if len(shape) == 2 else feat_0.flatten(1)
-            mixed = hop(matrix, rows, 1 - alpha, (start, alpha))
+            mixed = hop(matrix, rows, 1 - alpha, (as_matrix(feat_0), alpha))
             mixed = mixed if len(shape) == 2 else mixed.view(shape)
         else:
             mixed = torch.cat([hop(matrix, rows, 1 - alpha).view(shape), feat_0], -1)

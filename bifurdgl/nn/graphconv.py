@@ -6,15 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ..activations import Activation, as_function
-from ..adjacency import Adjacency
 from ..checks import check_int, check_tensor
-from ..csr import Csr
-from ..graph import Graph
+from ..graph import Adjacency, Graph, Matrix
 from ..ops.aggregate import graph_for
 from ..ops.hop import hop
-from ..ops.layers import dense, poly_layer
-from ..ops.matrix import NORMS, by_entry, normalized, reweighted
-from .dropin import NeedsInEdges, dgl_error
+from ..ops.normalize import NORMS, normalized, reweighted
+from ..ops.route import as_matrix, dense, run_layers
+from ..runtime.plan import Settings, Tensors
+from .dropin import NeedsInEdges, as_floating, dgl_error, spared
 
 
 class GraphConv(NeedsInEdges):
@@ -64,8 +63,7 @@ class GraphConv(NeedsInEdges):
         `weight` stands in for the layer's own, if it has none. `edge_weight`, (E,) or one for each
         channel, multiplies A after normalisation.
         """
-        if isinstance(feat, tuple):
-            feat = feat[0]
+        feat = as_floating(feat[0] if isinstance(feat, tuple) else feat, self)
         own, bias = self.weight, self.bias
         if weight is None:
             weight = own
@@ -91,7 +89,8 @@ class GraphConv(NeedsInEdges):
             matrix = reweighted(adjacency, matrix, edge_weight.flatten())
         if own is None:
             self._check_bias(feat if weight is None else weight)
-        return poly_layer(matrix, feat, weight, (0, 1), bias, self._activation)
+        tensors = Tensors(spared(feat, matrix, weight, self._activation), weight, bias=bias)
+        return run_layers(matrix, tensors, Settings(activation=self._activation))
 
     def _check_bias(self, last: Tensor) -> None:
         width = last.shape[-1] if last.dim() > 1 else 1
@@ -103,15 +102,16 @@ class GraphConv(NeedsInEdges):
     def _by_channel(
         self,
         adjacency: Adjacency,
-        matrix: Csr,
+        matrix: Matrix,
         feat: Tensor,
         weight: Tensor | None,
         edge_weight: Tensor,
     ) -> Tensor:
         # Which side W is on decides what the channels mean, so cost has no say here.
         if weight is not None and self._in_feats > self._out_feats:
-            feat, weight = dense(feat, weight), None
-        out = _channel_hop(matrix, feat, by_entry(adjacency, edge_weight.to(feat.dtype)))
+            feat, weight = dense(spared(feat, matrix, weight), weight), None
+        scales = adjacency.entries(feat.device).take(edge_weight.to(feat.dtype))
+        out = _channel_hop(matrix, feat, scales)
         if weight is not None:
             return dense(out, weight, self.bias, self._activation)
         out = out if self.bias is None else out + self.bias.to(out.dtype)
@@ -121,14 +121,12 @@ class GraphConv(NeedsInEdges):
         return f"in={self._in_feats}, out={self._out_feats}, normalization={self._norm}"
 
 
-def _channel_hop(matrix: Csr, feat: Tensor, scales: Tensor) -> Tensor:
+def _channel_hop(matrix: Matrix, feat: Tensor, scales: Tensor) -> Tensor:
     """A · feat with each entry's message times its row of `scales`, broadcast after axis 0."""
-    rowptr, col, value, cols = matrix
-    entries = col.shape[0]
-    ids = torch.arange(entries + 1, dtype=col.dtype, device=col.device)
+    value, entries = matrix.value, matrix.pattern.entries
+    by_edge, by_row = matrix.pattern.halves()
     # Both steps are hops, whose sums, unlike a scatter's, come in a fixed order.
-    flat = feat.reshape(cols, math.prod(feat.shape[1:]))
-    messages = hop(Csr(ids, col, value, cols), flat).view(entries, *feat.shape[1:])
+    messages = hop(Matrix(by_edge, value), as_matrix(feat)).view(entries, *feat.shape[1:])
     try:
         messages = (messages.movedim(0, -1) * scales.movedim(0, -1)).movedim(-1, 0)
     except RuntimeError as error:
@@ -136,5 +134,5 @@ def _channel_hop(matrix: Csr, feat: Tensor, scales: Tensor) -> Tensor:
             f"edge_weight's channels must broadcast with {tuple(feat.shape[1:])}, "
             f"got {tuple(scales.shape[1:])}"
         ) from error
-    by_row = Csr(rowptr.clone(), ids[:-1], torch.ones_like(value), entries)
-    return hop(by_row, messages.flatten(1)).view(matrix.rows, *messages.shape[1:])
+    summed = hop(Matrix(by_row, torch.ones_like(value)), as_matrix(messages))
+    return summed.view(matrix.rows, *messages.shape[1:])

@@ -9,10 +9,11 @@ from .. import bases
 from ..activations import Activation, fused_name
 from ..checks import check_choice, check_int, check_number, check_tensor
 from ..graph import Graph
-from ..ops.aggregate import graph_for, matrix_for
-from ..ops.layers import poly_layer, poly_stack
-from ..ops.locality import renumbering
-from ..ops.matrix import NORMS
+from ..ops.aggregate import Features, operands
+from ..ops.normalize import NORMS
+from ..ops.route import run_layers
+from ..runtime.plan import Settings, Tensors
+from ..runtime.sharding import assign_
 
 InitialCoeffs = Tensor | Sequence[float] | None
 
@@ -55,11 +56,14 @@ class PolyModule(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Orthogonal weights, zero bias, and the initial filter."""
-        for matrix in self.weight.view(-1, *self.weight.shape[-2:]):
-            # QR has no half-precision kernels.
-            dtype = torch.promote_types(matrix.dtype, torch.float32)
-            matrix.copy_(nn.init.orthogonal_(torch.empty_like(matrix, dtype=dtype)))
-        self.coeffs.copy_(self.coeffs.new_tensor(self.initial_coeffs))
+        weight = self.weight
+        # QR has no half-precision kernels.
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        drawn = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+        for matrix in drawn.view(-1, *weight.shape[-2:]):
+            nn.init.orthogonal_(matrix)
+        assign_(weight, drawn)
+        assign_(self.coeffs, torch.tensor(self.initial_coeffs, dtype=torch.float64, device="cpu"))
         if self.bias is not None:
             self.bias.zero_()
 
@@ -99,15 +103,13 @@ class PolyConv(PolyModule):
         super().__init__(shapes, order, activation, norm, basis, learn_filter, coeffs)
         self.in_feats, self.out_feats = shape
 
-    def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        """`feat` is (N, ..., in_feats). On a block, the result has one row for each destination."""
-        if isinstance(feat, tuple):  # HeteroGraphConv passes (sources, destinations)
-            feat = feat[0]
+    def forward(self, graph: Graph, feat: Features, edge_weight: Tensor | None = None) -> Tensor:
+        """`feat` is (N, ..., in_feats), or on a block may be a pair (sources, destinations)."""
         weight = self.weight
-        adjacency = graph_for(graph, feat, weight)
-        coeffs, basis = bases.native_form(self.coeffs, self.basis)
-        matrix = matrix_for(adjacency, feat, coeffs, self.norm, edge_weight)
-        return poly_layer(matrix, feat, weight, coeffs, self.bias, self.activation, basis)
+        thetas, basis = bases.native_form(self.coeffs, self.basis)
+        matrix, feat, coeffs = operands(graph, feat, weight, thetas, self.norm, edge_weight)
+        tensors = Tensors(feat, weight, coeffs, self.bias)
+        return run_layers(matrix, tensors, Settings(1, basis, self.activation))
 
 
 class PolyStack(PolyModule):
@@ -148,22 +150,14 @@ class PolyStack(PolyModule):
         self.feats, self.num_layers, self.checkpoint = feats, num_layers, checkpoint
         self.dropout = check_number("dropout", dropout, 0, 1)
 
-    def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: Graph, feat: Features, edge_weight: Tensor | None = None) -> Tensor:
         """`feat` and the result are (N, ..., feats)."""
-        if isinstance(feat, tuple):
-            feat = feat[0]
-        adjacency = graph_for(graph, feat, self.weight)
-        coeffs, basis = bases.native_form(self.coeffs, self.basis)
-        numbering = None
-        if fused_name(self.activation):  # any other callable may care which row is which node
-            numbering = renumbering(adjacency, feat, self.num_layers * self.order)
-        if numbering is not None:
-            adjacency, feat = numbering.adjacency, numbering.apply(feat)
-        matrix = matrix_for(adjacency, feat, coeffs, self.norm, edge_weight, self.num_layers)
+        weight, layers = self.weight, self.num_layers
+        thetas, basis = bases.native_form(self.coeffs, self.basis)
+        matrix, feat, coeffs = operands(graph, feat, weight, thetas, self.norm, edge_weight, layers)
         dropout = self.dropout if self.training else 0.0
-        settings = self.num_layers, self.activation, basis, dropout, self.checkpoint
-        out = poly_stack(matrix, feat, self.weight, coeffs, self.bias, *settings)
-        return out if numbering is None else numbering.apply(out, inverse=True)
+        settings = Settings(layers, basis, self.activation, dropout, bool(self.checkpoint))
+        return run_layers(matrix, Tensors(feat, weight, coeffs, self.bias), settings)
 
     def extra_repr(self) -> str:
         return f"num_layers={self.num_layers}, {super().extra_repr()}, dropout={self.dropout}"

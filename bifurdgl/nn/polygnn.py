@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from .. import bases
 from ..activations import Activation
 from ..checks import check_choice, check_int, check_number, check_tensor
-from ..graph import Graph, adjacency_of
-from ..modes import is_compiling
+from ..graph import Graph, Matrix, adjacency_of
 from ..ops.aggregate import poly_aggregate
 from ..ops.hop import hop
-from ..ops.matrix import normalized
+from ..ops.normalize import normalized
+from ..ops.route import dropout
 from .poly import PolyConv, PolyStack
 
 INPUT_LAYERS = ("conv", "linear", "relu")
@@ -33,17 +33,6 @@ class SparseFeatures:
 Features = Tensor | SparseFeatures
 
 
-def dropout(values: Tensor, rate: float) -> Tensor:
-    """Dropout that on a CPU takes four decisions from each draw, as drawing is most of its cost."""
-    dropped = round(rate * 2**16)
-    if values.device.type != "cpu" or is_compiling() or not 0 < dropped < 2**16:
-        return nn.functional.dropout(values, rate)
-    draws = torch.empty((values.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    draws = draws.view(torch.int16)[: values.numel()].view(values.shape)
-    mask = draws.ge_(dropped - 2**15).to(values.dtype)
-    return values * mask.mul_(2**16 / (2**16 - dropped))
-
-
 def project(feat: Features, weight: Tensor, rate: float = 0.0) -> Tensor:
     """dropout(X) W, for X (N, in) and W (in, out). A sparse X draws only for its stored values."""
     if isinstance(feat, Tensor) and feat.layout == torch.strided:
@@ -53,9 +42,10 @@ def project(feat: Features, weight: Tensor, rate: float = 0.0) -> Tensor:
         feat = SparseFeatures(feat)
     if feat.shape[1] != weight.shape[0]:
         raise ValueError(f"feat must have shape (any, {weight.shape[0]}), got {feat.shape}")
-    matrix = normalized(feat.adjacency, "none", weight.dtype, weight.device)
-    matrix = matrix._replace(value=dropout(matrix.value, rate))
-    return hop(matrix, weight, transposed=True)
+    matrix = normalized(feat.adjacency, "none", weight.dtype, weight.device).transposed()
+    if rate:
+        matrix = Matrix(matrix.pattern, dropout(matrix.value.unsqueeze(0), rate).squeeze(0))
+    return hop(matrix, weight)
 
 
 class _InputConv(PolyConv):
@@ -63,7 +53,7 @@ class _InputConv(PolyConv):
 
     input_dropout = 0.0
 
-    def forward(self, graph: Graph, feat: Features, edge_weight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: Graph, feat: Any, edge_weight: Tensor | None = None) -> Tensor:
         projected = project(feat, self.weight, self.input_dropout * self.training)
         options: dict[str, Any] = {"norm": self.norm, "basis": self.basis, "bias": self.bias}
         coeffs = self.coeffs.reshape(-1)

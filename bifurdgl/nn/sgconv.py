@@ -4,15 +4,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..adjacency import Adjacency
 from ..checks import check_int
-from ..graph import Graph
-from ..modes import is_compiling, is_transforming, lasting_tensors
-from ..ops.aggregate import graph_for
-from ..ops.layers import dense, poly_layer
-from .dropin import NeedsInEdges, fusable_weight, square_matrix
+from ..graph import Adjacency, Graph
+from ..ops.aggregate import as_tensor, graph_for
+from ..ops.route import dense, run_layers
+from ..runtime.modes import autocast_dtype, needs_single_hops, is_watched, lasting_tensors
+from ..runtime.plan import Settings, Tensors
+from ..runtime.private import version_of, without_compiled_call
+from .dropin import NeedsInEdges, as_floating, fusable_weight, spared, square_matrix
 
 
 class SGConv(NeedsInEdges):
@@ -46,41 +48,51 @@ class SGConv(NeedsInEdges):
 
     def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """`feat` is (N, ..., in), and `edge_weight` (E,) and positive."""
-        fc, norm = self.fc, self.norm
+        fc, norm, feat = self.fc, self.norm, as_floating(feat, self)
         weight = fusable_weight(fc)
         adjacency = graph_for(graph, feat, weight if norm is None else None)
         self._check_in_degrees(adjacency)
         if norm is None and weight is not None and not self._cached:
             matrix = square_matrix(adjacency, feat, edge_weight)
-            return poly_layer(matrix, feat, weight, (0,) * self._k + (1,), fc.bias)
+            tensors = Tensors(spared(feat, matrix, weight), weight, self._power(feat), fc.bias)
+            return run_layers(matrix, tensors, Settings())
         smooth = self._remembered if self._cached else self._smoothed
         feat = smooth(adjacency, feat, edge_weight)
         if isinstance(norm, nn.Module):  # it may learn, or differ in training, so is never cached
-            feat = norm(feat)
+            feat = norm(feat.clone() if feat is self._cached_h else feat)
         return fc(feat) if weight is None else dense(feat, weight, fc.bias)
+
+    def _power(self, feat: Tensor) -> Tensor:
+        return as_tensor((0,) * self._k + (1,), feat)
 
     def _smoothed(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
         matrix = square_matrix(adjacency, feat, edge_weight)
-        feat = poly_layer(matrix, feat, None, (0,) * self._k + (1,))
+        feat = run_layers(matrix, Tensors(spared(feat, matrix), None, self._power(feat)), Settings())
         return feat if self.norm is None or isinstance(self.norm, nn.Module) else self.norm(feat)
 
     def _remembered(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
         tensors = [t for t in (feat, edge_weight, adjacency.weight) if isinstance(t, Tensor)]
-        traced = is_compiling() or is_transforming()
-        if traced or any(t.requires_grad or t.is_inference() for t in tensors):
+        if is_watched() or needs_single_hops() or any(t.requires_grad for t in tensors):
             return self._smoothed(adjacency, feat, edge_weight)
-        inputs = [adjacency, *tensors]
-        state: list[object] = [self._k, self.norm, *[(t._version, t.data_ptr()) for t in tensors]]
-        cached, (known, known_state) = self._cached_h, self._cached_for
-        same = state == known_state and all(r() is x for r, x in zip(known, inputs, strict=True))
-        if cached is None or not same:
-            with lasting_tensors():
+        inputs, cached = [adjacency, *tensors], self._cached_h
+
+        def state(result: Tensor) -> list[object]:
+            # The result is among them, as a hook may have written to it.
+            stamps = [(version_of(t), t.data_ptr(), t.shape, t.stride()) for t in (*tensors, result)]
+            return [self._k, self.norm, autocast_dtype(feat), *stamps]
+
+        known, known_state = self._cached_for
+        if (
+            cached is None
+            or state(cached) != known_state
+            or any(ref() is not given for ref, given in zip(known, inputs, strict=True))
+        ):
+            with lasting_tensors(), torch.enable_grad():
                 cached = self._smoothed(adjacency, feat, edge_weight)
-            if not cached.requires_grad:
-                self._cached_h, self._cached_for = cached, ([*map(weakref.ref, inputs)], state)
+            if not cached.requires_grad:  # as it does if `norm` holds a parameter
+                self._cached_h = cached
+                self._cached_for = [*map(weakref.ref, inputs)], state(cached)
         return cached
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {**self.__dict__, "_cached_h": None, "_cached_for": ([], [])}
-        state.pop("_compiled_call_impl", None)
-        return state
+        return without_compiled_call({**self.__dict__, "_cached_h": None, "_cached_for": ([], [])})

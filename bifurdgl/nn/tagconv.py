@@ -8,7 +8,7 @@ from ..activations import Activation
 from ..checks import check_int
 from ..graph import Graph
 from ..ops.hop import hop
-from .dropin import square_matrix
+from .dropin import as_floating, square_matrix
 from .filter_bank import FilterBank
 
 
@@ -37,6 +37,6 @@ class TAGConv(nn.Module):
 
     def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """`feat` is (N, ..., in), and `edge_weight` (E,) and positive."""
-        bank = FilterBank(self.lin, self._k, "monomial")
+        feat, bank = as_floating(feat, self), FilterBank(self.lin, self._k, "monomial")
         matrix = square_matrix(bank.adjacency(graph, feat), feat, edge_weight)
         return bank.apply(matrix, partial(hop, matrix), feat, self._activation)

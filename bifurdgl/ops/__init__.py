@@ -1,1 +1,1 @@
-"""The registered ops and their autograd."""
+"""Differentiable operations on matrices, and the choice of route for a layer."""

@@ -5,15 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import bases, native
+from .. import bases
 from ..activations import Activation
-from ..adjacency import Adjacency
 from ..checks import check_choice, check_number, check_tensor
-from ..csr import Csr
-from ..graph import Graph, adjacency_of
-from ..modes import autocast_dtype
-from .layers import Coeffs, constant, poly_layer
-from .matrix import NORMS, normalized
+from ..graph import Adjacency, Graph, Matrix, adjacency_of
+from ..graph.reader import leads_with_destinations
+from ..runtime import native
+from ..runtime.modes import autocast_dtype, constant
+from ..runtime.plan import Settings, Tensors
+from .hop import hop
+from .normalize import NORMS, normalized
+from .route import as_matrix, run_layers
+
+# Learned coefficients are a tensor; fixed ones may be a tuple.
+Coeffs = Tensor | tuple[float, ...]
+# The sources' features, or theirs and the destinations'.
+Features = Tensor | tuple[Tensor, Tensor]
 
 SUBGRAPH_ADVICE = (
     "sample subgraphs instead, with dgl.dataloading.ShaDowKHopSampler, SAINTSampler or "
@@ -23,7 +30,7 @@ SUBGRAPH_ADVICE = (
 
 def poly_aggregate(
     graph: Graph,
-    feat: Tensor,
+    feat: Features,
     coeffs: Tensor | Sequence[float],
     activation: Activation = None,
     *,
@@ -36,7 +43,7 @@ def poly_aggregate(
 
     Args:
         graph: A is its matrix as DGL's GraphConv normalises it, with no edges added.
-        feat: (N,), (N, F) or (N, ..., F).
+        feat: (N,), (N, F) or (N, ..., F). On a block, it may be a pair (sources, destinations).
         coeffs: (order + 1,).
         activation: "sin", "tanh", "fisher_tanh", "relu", None, or any callable, which runs unfused.
         norm: "both", "right", "left" or "none".
@@ -46,17 +53,26 @@ def poly_aggregate(
     Example:
         >>> poly_aggregate(graph, feat, [0.9, 0.1], "sin")  # sin(0.9 X + 0.1 A X)
     """
-    adjacency = graph_for(graph, feat)
-    polynomial = checked_coeffs(coeffs, feat.device)
-    matrix = matrix_for(adjacency, feat, polynomial, norm, edge_weight)
+    sources = feat[0] if isinstance(feat, tuple) and feat else feat
+    check_tensor("feat", sources)
+    assert isinstance(sources, Tensor)
+    check_choice("norm", norm, NORMS)
+    polynomial = checked_coeffs(coeffs, sources.device)
+    thetas = None
+    if not (isinstance(polynomial, tuple) and polynomial == (0, 1) and basis in native.BASES):
+        thetas, basis = bases.native_form(as_tensor(polynomial, sources), basis)
+    matrix, sources, thetas = operands(graph, feat, None, thetas, norm, edge_weight)
     if bias is not None:
-        check_tensor("bias", bias, (feat.shape[-1] if feat.dim() > 1 else 1,), device=feat.device)
-        bias = bias.squeeze(0) if feat.dim() == 1 else bias
-    if basis not in ("monomial", "chebyshev"):
-        if isinstance(polynomial, tuple):
-            polynomial = constant(polynomial, native.real_dtype(feat.dtype), feat.device)
-        polynomial, basis = bases.native_form(polynomial, basis)
-    return poly_layer(matrix, feat, None, polynomial, bias, activation, basis)
+        width = sources.shape[-1] if sources.dim() > 1 else 1
+        check_tensor("bias", bias, (width,), device=sources.device)
+        bias = bias.squeeze(0) if sources.dim() == 1 else bias
+    return run_layers(matrix, Tensors(sources, None, thetas, bias), Settings(1, basis, activation))
+
+
+def as_tensor(coeffs: Coeffs, feat: Tensor) -> Tensor:
+    if isinstance(coeffs, tuple):
+        return constant(coeffs, native.real_dtype(feat.dtype), feat.device)
+    return coeffs
 
 
 def checked_coeffs(coeffs: Tensor | Sequence[float], device: torch.device) -> Coeffs:
@@ -84,7 +100,7 @@ def checked_coeffs(coeffs: Tensor | Sequence[float], device: torch.device) -> Co
 def graph_for(graph: Graph, feat: Tensor, weight: Tensor | None = None) -> Adjacency:
     """The graph's Adjacency, once `feat` is known to fit both it and `weight` (..., in, out)."""
     check_tensor("feat", feat, device=None if weight is None else weight.device)
-    if feat.device.type not in ("cpu", "cuda"):
+    if not (feat.is_cpu or feat.is_cuda):
         raise ValueError(f"feat must be on a cpu or cuda device, got {feat.device}")
     if feat.dim() == 0:
         raise ValueError("feat must have one row for each node, got a scalar")
@@ -93,8 +109,8 @@ def graph_for(graph: Graph, feat: Tensor, weight: Tensor | None = None) -> Adjac
             raise ValueError(
                 f"feat must have shape (N, ..., {weight.shape[-2]}), got {tuple(feat.shape)}"
             )
-        real = native.real_dtype(feat.dtype)
-        if weight.dtype not in (feat.dtype, real, autocast_dtype(feat.device)):
+        if weight.dtype != feat.dtype and weight.dtype not in (
+            native.real_dtype(feat.dtype), autocast_dtype(feat)):
             raise TypeError(f"feat must have the layer's dtype {weight.dtype}, got {feat.dtype}")
     adjacency = adjacency_of(graph, feat.shape[0])
     if feat.shape[0] != adjacency.num_src:
@@ -105,30 +121,43 @@ def graph_for(graph: Graph, feat: Tensor, weight: Tensor | None = None) -> Adjac
     return adjacency
 
 
-def matrix_for(
-    adjacency: Adjacency,
-    feat: Tensor,
-    coeffs: Coeffs,
+def operands(
+    graph: Graph,
+    feat: Features,
+    weight: Tensor | None,
+    coeffs: Tensor | None,
     norm: str,
     edge_weight: Tensor | None,
     layers: int = 1,
-) -> Csr:
-    """A, once the graph is known to allow `layers` layers with filters like `coeffs`."""
+) -> tuple[Matrix | None, Tensor, Tensor | None]:
+    """The matrix, features and coefficients for `run_layers`, once they are known to fit.
+
+    Where the destinations have features of their own, P(A) has been applied, and is None.
+    """
+    if isinstance(feat, tuple) and len(feat) != 2:
+        raise ValueError(f"feat must be a tensor or a pair of them, got {len(feat)} items")
+    sources, own = feat if isinstance(feat, tuple) else (feat, None)
+    adjacency = graph_for(graph, sources, weight)
     check_choice("norm", norm, NORMS)
-    if adjacency.kind != "graph":
-        order = len(coeffs) - 1 if isinstance(coeffs, tuple) else coeffs.shape[-1] - 1
-        check_hops(adjacency, order * layers)
-        has_own_term = not (isinstance(coeffs, tuple) and coeffs == (0, 1))
-        if layers > 1 or (adjacency.kind == "bipartite" and has_own_term):
-            raise ValueError(
-                "graph must have one node set, got a bipartite graph, which allows only one layer "
-                "and, unless it is a block, only coeffs=(0, 1)"
-            )
-    return normalized(adjacency, norm, feat.dtype, feat.device, edge_weight)
-
-
-def check_hops(adjacency: Adjacency, hops: int) -> None:
-    if adjacency.kind != "graph" and hops > 1:
+    matrix = normalized(adjacency, norm, sources.dtype, sources.device, edge_weight)
+    if coeffs is None or (adjacency.kind == "graph" and (own is None or own is sources)):
+        return matrix, sources, coeffs
+    if layers > 1 or coeffs.shape[-1] > 2:
         raise ValueError(
-            f"graph is a block or bipartite, which allows one hop, got {hops}; {SUBGRAPH_ADVICE}"
+            "graph is a block or bipartite, or feat is a pair, which allows one layer of one hop, "
+            f"got {layers} of {coeffs.shape[-1] - 1}; {SUBGRAPH_ADVICE}"
         )
+    if own is None:
+        if not leads_with_destinations(graph, adjacency):
+            raise ValueError(
+                "feat must be a pair (sources, destinations) for a graph whose destinations are "
+                "not its first sources, got one tensor; only coeffs=(0, 1) needs no pair"
+            )
+        own = sources[: matrix.rows]
+    shape = matrix.rows, *sources.shape[1:]
+    check_tensor("the destinations' feat", own, shape, (sources.dtype,), sources.device)
+    first, *rest = coeffs.flatten().unbind()
+    mixed = first * own
+    if rest:
+        mixed = torch.addcmul(mixed, hop(matrix, as_matrix(sources)).view(shape), rest[0])
+    return None, mixed.to(sources.dtype), None

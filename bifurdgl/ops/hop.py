@@ -11,46 +11,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import native
 from ..checks import check_tensor
-from ..csr import Csr, checked_pattern
-from ..modes import is_compiling, is_differentiating
-from .registry import below_autograd, register
+from ..graph import Matrix, Pattern
+from ..runtime import native
+from ..runtime.modes import can_bypass_dispatcher, is_watched, needs_grad, needs_single_hops
+from ..runtime.private import below_autograd, is_compiling, is_transforming
+from ..runtime.registry import register
 
 Addend = tuple[Tensor, float]
+_ABSENT = None, 0.0
+_HOP, _EDGE_DOT = native.extension.HopCall(), native.extension.EdgeDotCall()
 
 
-def hop(
-    matrix: Csr, source: Tensor, scale: float = 1.0, *addends: Addend, transposed: bool = False
-) -> Tensor:
-    """scale · A source + Σ s · u, for up to two addends (u, s). `transposed` uses Aᵀ.
+def hop(matrix: Matrix, source: Tensor, scale: float = 1.0, *addends: Addend) -> Tensor:
+    """scale · A source + Σ s · u, for up to two addends (u, s). One whose s is 0 is not read.
 
-    `source` is (cols, width), and the addends and the result are (rows, width). An addend whose
-    scale is 0 is not read.
+    `source` is (cols, width), and the addends and the result are (rows, width), in one dtype.
     """
-    if len(addends) > 2:
-        raise ValueError(f"a hop takes at most 2 addends, got {len(addends)}")
-    first, second = (*addends, (None, 0.0), (None, 0.0))[:2]
-    arguments = *matrix, transposed, source, scale, *first, *second
-    if is_compiling():
-        return _hop_op(*arguments)
-    if is_differentiating(matrix.value, source, first[0], second[0]):
-        return _Hop.apply(*arguments)
-    return _Hop.forward(*arguments)
+    first, second = (*addends, *[_ABSENT] * (2 - len(addends)))
+    terms = source, scale, *first, *second
+    if _takes_op():
+        return _hop_op(*matrix.arguments(), *terms)
+    if needs_single_hops() or needs_grad(matrix.value, source, first[0], second[0]):
+        return _Hop.apply(matrix, matrix.value, *terms)
+    return _Hop.forward(matrix, matrix.value, *terms)
 
 
-def edge_dot(matrix: Csr, left: Tensor, right: Tensor) -> Tensor:
-    """⟨left[row], right[col]⟩ for each entry of `matrix`, whose values are not read."""
-    call = _edge_dot_op if is_compiling() else _EdgeDot.apply
-    return call(matrix.rowptr, matrix.col, left, right)
+def edge_dot(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    """⟨left[row], right[col]⟩ for each entry."""
+    if _takes_op():
+        return _edge_dot_op(*pattern.arguments(), left, right)
+    return _EdgeDot.apply(pattern, left, right)
 
 
-def _hop_kernel(
-    rowptr: Tensor,
-    col: Tensor,
-    value: Tensor,
-    cols: int,
-    transposed: bool,
+def _takes_op() -> bool:
+    """A function transform must meet the Function before the dispatcher."""
+    return is_compiling() or (is_watched() and not is_transforming())
+
+
+def _run_hop(
+    matrix: Matrix,
     source: Tensor,
     scale: float,
     first: Tensor | None,
@@ -58,59 +58,39 @@ def _hop_kernel(
     second: Tensor | None,
     second_scale: float,
 ) -> Tensor:
-    dtype, device = source.dtype, source.device
-    pattern = checked_pattern(rowptr, col, cols, device)
-    check_tensor("source", source, (pattern.rows if transposed else cols, None))
-    check_tensor("value", value, (pattern.entries,), (native.real_dtype(dtype),), device)
-    if transposed:
-        pattern, value = pattern.transposed(value)
-    shape = pattern.rows, source.shape[1]
-    addends = []
-    for addend in (first, second):
-        if addend is not None:
-            check_tensor("addend", addend, shape, (dtype,), device)
-            addend = addend.contiguous()
-        addends.append(addend)
-    source, value, out = source.contiguous(), value.contiguous(), source.new_empty(shape)
+    out = source.new_empty((matrix.rows, source.shape[1]))
     if out.numel():
-        fields = (
-            *(native.DTYPE_CODES[dtype], *pattern.fields(value), shape[1]),
-            *(source.data_ptr(), scale, *map(native.address, addends), first_scale, second_scale),
-            out.data_ptr(),
-        )
-        native.run("hop", device, fields)
+        fields = {
+            "dtype": native.DTYPES[source.dtype],
+            "matrix": matrix.fields(),
+            "width": source.shape[1],
+            "source": source.contiguous(),
+            "scale": scale,
+            "first": None if first is None else first.contiguous(),
+            "first_scale": first_scale,
+            "second": None if second is None else second.contiguous(),
+            "second_scale": second_scale,
+            "out": out,
+        }
+        native.entry("hop", source.device)(_HOP, fields)
     return out
 
 
-def _hop_meta(
-    rowptr: Tensor, col: Tensor, value: Tensor, cols: int, transposed: bool, source: Tensor, *_: Any
-) -> Tensor:
-    return source.new_empty((cols if transposed else rowptr.shape[0] - 1, source.shape[1]))
-
-
-def _edge_dot_kernel(rowptr: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    check_tensor("right", right, (None, None))
-    dtype, device, (cols, width) = right.dtype, right.device, right.shape
-    pattern = checked_pattern(rowptr, col, cols, device)
-    check_tensor("left", left, (pattern.rows, width), (dtype,), device)
-    out = _edge_dot_meta(rowptr, col, left, right)
-    if not (out.numel() and width):
+def _run_edge_dot(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    out = left.new_empty(pattern.entries, dtype=native.real_dtype(left.dtype))
+    if not (pattern.entries and left.shape[1]):
         return out.zero_()
-    left, right = left.contiguous(), right.contiguous()
-    addresses = left.data_ptr(), right.data_ptr(), out.data_ptr()
-    native.run(
-        "edge_dot", device, (native.DTYPE_CODES[dtype], *pattern.fields(None), width, *addresses)
-    )
+    fields = {"dtype": native.DTYPES[left.dtype], "matrix": pattern.fields(), "out": out}
+    fields |= {"width": left.shape[1], "left": left.contiguous(), "right": right.contiguous()}
+    native.entry("edge_dot", left.device)(_EDGE_DOT, fields)
     return out
 
 
-def _edge_dot_meta(rowptr: Tensor, col: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return left.new_empty(col.shape, dtype=native.real_dtype(left.dtype))
-
-
-def _map_over_batch(
+def map_over_batch(
     call: Callable[..., Tensor], size: int, in_dims: tuple[int | None, ...], args: tuple[Any, ...]
 ) -> tuple[Tensor, int]:
+    """A rule for vmap that takes one sample at a time."""
+
     def sample(i: int) -> list[Any]:
         return [
             a if dim is None else a.select(dim, i) for a, dim in zip(args, in_dims, strict=True)
@@ -119,50 +99,60 @@ def _map_over_batch(
     return torch.stack([call(*sample(i)) for i in range(size)]), 0
 
 
+def with_value(matrix: Matrix, value: Tensor | None) -> Matrix:
+    """The matrix with its values as autograd hands them over, which may have been rewrapped."""
+    return matrix if value is None or matrix.is_constant else Matrix(matrix.pattern, value)
+
+
 class _Hop(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> Tensor:
+        matrix, terms = with_value(*args[:2]), args[2:]
+        if matrix.pattern.trusted and can_bypass_dispatcher(args[1], terms[0], terms[2], terms[4]):
+            return _run_hop(matrix, *terms)
         with below_autograd():
-            return _hop_op(*args)
+            return _hop_op(*matrix.arguments(), *terms)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        rowptr, col, value, ctx.cols, ctx.transposed, source, ctx.scale = inputs[:7]
-        ctx.addend_scales = inputs[8], inputs[10]
-        ctx.save_for_backward(rowptr, col, value, source if ctx.needs_input_grad[2] else None)
-        ctx.save_for_forward(rowptr, col, value, source)
+        ctx.matrix, value, source, ctx.scale = inputs[:4]
+        ctx.addend_scales = inputs[5], inputs[7]
+        if not ctx.matrix.is_constant:
+            ctx.save_for_backward(value, source if ctx.needs_input_grad[1] else None)
+        ctx.save_for_forward(value, source)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rowptr, col, value, source = ctx.saved_tensors
-        matrix, needed = Csr(rowptr, col, value, ctx.cols), ctx.needs_input_grad
+        value, source = (None, grad) if ctx.matrix.is_constant else ctx.saved_tensors
+        matrix, needed = with_value(ctx.matrix, value), ctx.needs_input_grad
         grads: list[Tensor | None] = [None] * len(needed)
+        if needed[1]:
+            dots = edge_dot(matrix.pattern, grad, source)
+            grads[1] = dots if ctx.scale == 1 else ctx.scale * dots
         if needed[2]:
-            ends = (source, grad) if ctx.transposed else (grad, source)
-            grads[2] = ctx.scale * edge_dot(matrix, *ends)
-        if needed[5]:
-            grads[5] = hop(matrix, grad, ctx.scale, transposed=not ctx.transposed)
-        for i, scale in zip((7, 9), ctx.addend_scales, strict=True):
+            grads[2] = hop(matrix.transposed(), grad, ctx.scale)
+        for i, scale in zip((4, 6), ctx.addend_scales, strict=True):
             if needed[i]:
                 grads[i] = grad if scale == 1 else scale * grad
         return tuple(grads)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        rowptr, col, value, source = ctx.saved_tensors
-        addends = zip((tangents[7], tangents[9]), ctx.addend_scales, strict=True)
+        value, source = ctx.saved_tensors
+        addends = zip((tangents[4], tangents[6]), ctx.addend_scales, strict=True)
         present = [(tangent, scale) for tangent, scale in addends if tangent is not None]
-        matrix, moved = Csr(rowptr, col, value, ctx.cols), Csr(rowptr, col, tangents[2], ctx.cols)
-        out = hop(matrix, tangents[5], ctx.scale, *present, transposed=ctx.transposed)
-        return hop(moved, source, ctx.scale, (out, 1.0), transposed=ctx.transposed)
+        out = hop(with_value(ctx.matrix, value), tangents[2], ctx.scale, *present)
+        if ctx.matrix.is_constant:
+            return out
+        return hop(Matrix(ctx.matrix.pattern, tangents[1]), source, ctx.scale, (out, 1.0))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
-        if any(dim is not None for dim in in_dims[:3]):
-            return _map_over_batch(_Hop.apply, info.batch_size, in_dims, args)
+        if in_dims[1] is not None:
+            return map_over_batch(_Hop.apply, info.batch_size, in_dims, args)
         # With one matrix for the whole batch, the samples are just more columns.
         folded = list(args)
-        for i in (5, 7, 9):
+        for i in (2, 4, 6):
             if args[i] is not None:
                 dim = in_dims[i]
                 samples = args[i].unsqueeze(1) if dim is None else args[i].movedim(dim, 1)
@@ -174,46 +164,70 @@ class _Hop(torch.autograd.Function):
 class _EdgeDot(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> Tensor:
+        pattern, left, right = args
+        if pattern.trusted and can_bypass_dispatcher(left, right):
+            return _run_edge_dot(pattern, left, right)
         with below_autograd():
-            return _edge_dot_op(*args)
+            return _edge_dot_op(*pattern.arguments(), left, right)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
+        ctx.pattern = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rowptr, col, left, right = ctx.saved_tensors
-        matrix, needed = Csr(rowptr, col, grad, right.shape[0]), ctx.needs_input_grad
-        left_grad = hop(matrix, right) if needed[2] else None
-        return None, None, left_grad, hop(matrix, left, transposed=True) if needed[3] else None
+        (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
+        matrix = Matrix(ctx.pattern, grad)
+        left_grad = hop(matrix, right) if needed[1] else None
+        return None, left_grad, hop(matrix.transposed(), left) if needed[2] else None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        rowptr, col, left, right = ctx.saved_tensors
-        moved_left = _EdgeDot.apply(rowptr, col, tangents[2], right)
-        return moved_left + _EdgeDot.apply(rowptr, col, left, tangents[3])
+        left, right = ctx.saved_tensors
+        return edge_dot(ctx.pattern, tangents[1], right) + edge_dot(ctx.pattern, left, tangents[2])
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
-        return _map_over_batch(_EdgeDot.apply, info.batch_size, in_dims, args)
+        return map_over_batch(_EdgeDot.apply, info.batch_size, in_dims, args)
 
 
 # Function.apply inspects forward's signature on every call, unless it finds one ready.
 for _forward in (_Hop.forward, _EdgeDot.forward):
     _forward.__signature__ = inspect.signature(_forward)  # type: ignore[attr-defined]
 
+
+def _hop_kernel(*args: Any) -> Tensor:
+    terms = args[-6:]
+    source = terms[0]
+    matrix = Matrix.of_arguments(args[:-6]).checked(source)
+    check_tensor("source", source, (matrix.cols, None))
+    for addend in (terms[2], terms[4]):
+        if addend is not None:
+            shape = matrix.rows, source.shape[1]
+            check_tensor("addend", addend, shape, (source.dtype,), source.device)
+    return _run_hop(matrix, *terms)
+
+
+def _edge_dot_kernel(*args: Any) -> Tensor:
+    left, right = args[-2:]
+    pattern = Pattern.of_arguments(args[:-2]).checked(right.device)
+    check_tensor("right", right, (pattern.cols, None))
+    check_tensor("left", left, (pattern.rows, right.shape[1]), (right.dtype,), right.device)
+    return _run_edge_dot(pattern, left, right)
+
+
 _hop_op = register(
-    "hop(Tensor rowptr, Tensor col, Tensor value, SymInt cols, bool transposed, Tensor source, "
-    "float scale, Tensor? first, float first_scale, Tensor? second, float second_scale) -> Tensor",
+    f"hop({Matrix.SCHEMA.format('')}, Tensor source, float scale, "
+    "Tensor? first, float first_scale, Tensor? second, float second_scale) -> Tensor",
     _hop_kernel,
-    _hop_meta,
-    _Hop,
+    lambda value, rowptr, *args: args[-6].new_empty((rowptr.shape[0] - 1, args[-6].shape[1])),
+    lambda *args: _Hop.apply(Matrix.of_arguments(args[:-6]), args[0], *args[-6:]),
 )
 _edge_dot_op = register(
-    "edge_dot(Tensor rowptr, Tensor col, Tensor left, Tensor right) -> Tensor",
+    f"edge_dot({Pattern.SCHEMA.format('')}, Tensor left, Tensor right) -> Tensor",
     _edge_dot_kernel,
-    _edge_dot_meta,
-    _EdgeDot,
+    lambda _, col, *args: col.new_empty(col.shape, dtype=native.real_dtype(args[-1].dtype)),
+    lambda *args: _EdgeDot.apply(Pattern.of_arguments(args[:-2]), *args[-2:]),
 )

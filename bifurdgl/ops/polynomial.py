@@ -1,12 +1,10 @@
-"""A matrix polynomial from single hops, for whatever the fused op cannot differentiate."""
+"""A matrix polynomial from single hops."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from torch import Tensor
 
-from ..csr import Csr
-from .hop import Addend, hop
+from .hop import Addend
 
 # (source, scale, *addends) ↦ scale · A source + Σ s · u, such as `partial(hop, matrix)`.
 Operator = Callable[..., Tensor]
@@ -33,13 +31,3 @@ def clenshaw(operator: Operator, terms: Sequence[Addend], basis: str = "monomial
         lagged = current, -scale
         current, scale = operator(current, lead * scale, *addends), 1.0
     return current if scale == 1 else scale * current
-
-
-def apply_filter(matrix: Csr, feat: Tensor, coeffs: Tensor, basis: str) -> Tensor:
-    """P(A) feat. A rectangular A allows order 1 at most, where A⁰ keeps the first rows."""
-    *lower, highest = coeffs.unbind()
-    head = feat if matrix.rows == matrix.cols else feat[: matrix.rows]
-    if not lower:
-        return highest * head
-    terms = [(theta * head, 1.0) for theta in lower]
-    return clenshaw(partial(hop, matrix), [*terms, (highest * feat, 1.0)], basis)

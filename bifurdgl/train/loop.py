@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from ..datasets import Split
-from ..replay import replay
+from ..runtime.replay import replay
 from .task import Task
 
 EVALUATE_EVERY = 10

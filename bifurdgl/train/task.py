@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from ..adjacency import Adjacency
+from ..graph import Adjacency
 from ..datasets import Dataset
 from ..nn.polygnn import SparseFeatures
-from ..ops.matrix import prepare
+from ..ops.normalize import prepare
 
 SCALINGS = ("auto", "rows", "columns", "none")
 

@@ -7,7 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "../calls.h"
+#include "edges.h"
+#include "interruption.h"
 
 namespace bifurdgl::cpu {
 
@@ -15,7 +16,7 @@ namespace bifurdgl::cpu {
 // community that gains the most modularity, and the tree of those joins is read depth first.
 class Communities {
  public:
-  Communities(const int32_t* rowptr, const int32_t* col, int32_t nodes)
+  Communities(const int32_t* rowptr, const int32_t* col, int32_t nodes, Interruption& interruption)
       : rowptr(rowptr),
         col(col),
         entries(rowptr[nodes]),
@@ -29,7 +30,10 @@ class Communities {
     }
     std::stable_sort(by_degree.begin(), by_degree.end(),
                      [&](int32_t a, int32_t b) { return node[a].degree < node[b].degree; });
-    for (const int32_t u : by_degree) visit(u);
+    for (int32_t i = 0; i < nodes && !interruption.came_by(i); ++i) {
+      visit(by_degree[i]);
+      if (i % 1024 == 0) interruption.poll(i);
+    }
   }
 
   void write_order(int32_t* order) const {
@@ -106,17 +110,41 @@ inline bool is_local(const int32_t* rowptr, const int32_t* col, int32_t nodes) {
   return distant <= rowptr[nodes] / 32;
 }
 
-// Writes a better order for the nodes, or returns false if their own is good already.
-inline bool community_order(const int32_t* rowptr, const int32_t* col, int32_t nodes,
-                            int32_t* order) {
+// The same square matrix with its nodes in a better order: node i of `out` is row_ids[i].
+struct RenumberCall {
+  Csr matrix;
+  Structure out;
+  int32_t* row_ids;
+  BIFURDGL_FIELDS(matrix, out, row_ids)
+};
+
+// Returns false, and writes nothing of use, if the nodes' own order is good already.
+inline bool renumber(const RenumberCall& call, const Launch& launch) {
+  const int32_t *const rowptr = call.matrix.rowptr, *const col = call.matrix.col;
+  const int32_t nodes = call.matrix.rows;
   if (is_local(rowptr, col, nodes)) return false;
-  Communities(rowptr, col, nodes).write_order(order);
+  Interruption interruption(launch.interrupted);
+  const Communities communities(rowptr, col, nodes, interruption);
+  if (interruption.came_by(nodes)) return false;
+  int32_t* const order = call.row_ids;
+  communities.write_order(order);
   // Runs of equally long rows let the processor predict where each one ends.
   const auto length = [&](int32_t u) { return std::min(rowptr[u + 1] - rowptr[u], 32); };
   constexpr int64_t run = 256;
   for (int64_t first = 0; first < nodes; first += run) {
     std::stable_sort(order + first, order + std::min<int64_t>(first + run, nodes),
                      [&](int32_t a, int32_t b) { return length(a) < length(b); });
+  }
+  std::vector<int32_t> place(nodes);
+  for (int32_t i = 0; i < nodes; ++i) place[order[i]] = i;
+  // A row keeps the order of its entries, so its sum has the same bits in either numbering.
+  int32_t written = call.out.rowptr[0] = 0;
+  for (int32_t i = 0; i < nodes; ++i) {
+    for (int32_t entry = rowptr[order[i]]; entry < rowptr[order[i] + 1]; ++entry, ++written) {
+      call.out.col[written] = place[col[entry]];
+      call.out.order[written] = entry;
+    }
+    call.out.rowptr[i + 1] = written;
   }
   return true;
 }

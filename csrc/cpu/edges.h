@@ -6,132 +6,176 @@
 #include <utility>
 #include <vector>
 
-#include "../calls.h"
+#include "../hop.h"
+#include "team.h"
 
 namespace bifurdgl::cpu {
 
-constexpr int64_t edges_ahead = 24;
+// How many threads `edges` edges are worth. Each keeps a count for each of `keys`, and those counts
+// never outnumber the edges.
+inline int threads_for(int64_t edges, int64_t keys, const Launch& launch) {
+  return int(std::clamp<int64_t>(edges / std::max<int64_t>(keys, 16384), 1, launch.workers));
+}
 
-// Edges in runs, one for each thread. Every run keeps a count for each of `keys`, so there are
-// never so many runs that those counts outnumber the edges.
-struct Runs {
-  int64_t edges, keys;
-  int count;
-
-  Runs(int64_t edges, int64_t keys, int workers)
-      : edges(edges),
-        keys(keys),
-        count(int(std::clamp<int64_t>(edges / std::max<int64_t>(keys, 16384), 1, workers))) {}
-
-  // Calls body(run, begin, end). A lone thread stays out of OpenMP, as the kernels do.
-  template <class Body>
-  void each(Body body) const {
-    if (count == 1) return body(0, 0, edges);
-#pragma omp parallel for num_threads(count)
-    for (int run = 0; run < count; ++run) body(run, edges * run / count, edges * (run + 1) / count);
-  }
-
-  // How often each run has each key, as (count, keys).
-  template <class Id>
-  std::vector<int32_t> tally(const Id* key) const {
-    std::vector<int32_t> counts(count * keys);
-    each([&](int run, int64_t begin, int64_t end) {
-      int32_t* const own = counts.data() + run * keys;
-      for (int64_t edge = begin; edge < end; ++edge) ++own[key[edge]];
-    });
-    return counts;
-  }
-};
-
-// Calls body(row, first, last) for each row's share of the entries [begin, end).
+// Calls body(row, first, last) for each row's share of `entries`.
 template <class Body>
-void each_row(const Csr& matrix, int64_t begin, int64_t end, Body body) {
+void each_row(const Csr& matrix, Range entries, Body body) {
   const int32_t* const rowptr = matrix.rowptr;
-  int64_t row = std::upper_bound(rowptr, rowptr + matrix.rows, begin) - rowptr - 1;
-  for (; begin < end; begin = rowptr[++row]) {
-    body(row, begin, std::min<int64_t>(rowptr[row + 1], end));
+  int64_t row = std::upper_bound(rowptr, rowptr + matrix.rows, entries.begin) - rowptr - 1;
+  for (int64_t first = entries.begin; first < entries.end; first = rowptr[++row]) {
+    body(row, first, std::min<int64_t>(rowptr[row + 1], entries.end));
   }
 }
 
-// Compressed rows in the making; entry i is edge order[i].
+// Compressed rows in the making; entry i comes from the edge or entry order[i].
 struct Structure {
   int64_t rows, entries;
   int32_t *rowptr, *col, *order;
+  BIFURDGL_FIELDS(rows, entries, rowptr, col, order)
 
-  // A stable counting sort by `row`, in which walk(begin, end, place) calls place(edge, column) for
-  // each of those edges in turn. Returns whether some row is empty.
+  // A stable counting sort by `row`, in which walk(edges, place) calls place(edge, column) for each
+  // of those edges in turn. Returns the count of empty rows, or -1 if some row is out of range.
   template <class Id, class Walk>
-  bool sort(const Id* row, int workers, Walk walk) const {
-    const Runs runs(entries, rows, workers);
-    std::vector<int32_t> starts = runs.tally(row);
-    bool has_empty_row = false;
-    int32_t total = rowptr[0] = 0;
-    for (int64_t r = 0; r < rows; ++r) {
-      for (int run = 0; run < runs.count; ++run) {
-        total += std::exchange(starts[run * rows + r], total);
+  int64_t sort(const Id* row, const Launch& launch, Walk walk) const {
+    const int threads = threads_for(entries, rows, launch);
+    // Each thread has one more count, of the rows that are out of range.
+    const int64_t keys = rows + 1;
+    std::vector<int32_t> starts(threads * keys);
+    int64_t empty_rows = 0;
+    in_parallel(threads, [&](Team team) {
+      const Range mine = team.share(entries);
+      int32_t* const next = starts.data() + team.thread * keys;
+      const std::uint64_t beyond = rows;
+      for (int64_t edge = mine.begin; edge < mine.end; ++edge) {
+        ++next[std::min<std::uint64_t>(row[edge], beyond)];
       }
-      rowptr[r + 1] = total;
-      has_empty_row |= total == rowptr[r];
-    }
-    runs.each([&](int run, int64_t begin, int64_t end) {
-      int32_t* const next = starts.data() + run * rows;
-      walk(begin, end, [&](int64_t edge, int32_t column) {
+      team.barrier();
+      if (team.thread == 0) empty_rows = accumulate(starts.data(), team.threads);
+      team.barrier();
+      if (empty_rows < 0) return;
+      int32_t *const col = this->col, *const order = this->order;
+      walk(mine, [&](int64_t edge, int32_t column) {
         // Stores that miss the cache would otherwise wait for each other.
-        if (edge + edges_ahead < end) {
-          __builtin_prefetch(col + next[row[edge + edges_ahead]], 1);
-          __builtin_prefetch(order + next[row[edge + edges_ahead]], 1);
+        if (constexpr int64_t ahead = 24; edge + ahead < mine.end) {
+          __builtin_prefetch(col + next[row[edge + ahead]], 1);
+          __builtin_prefetch(order + next[row[edge + ahead]], 1);
         }
         const int32_t entry = next[row[edge]]++;
         col[entry] = column;
         order[entry] = edge;
       });
     });
-    return has_empty_row;
+    return empty_rows;
+  }
+
+ private:
+  // Turns each thread's counts into the entries at which it starts each row.
+  int64_t accumulate(int32_t* counts, int threads) const {
+    int64_t empty_rows = 0;
+    int32_t total = rowptr[0] = 0;
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int thread = 0; thread < threads; ++thread) {
+        total += std::exchange(counts[thread * (rows + 1) + r], total);
+      }
+      rowptr[r + 1] = total;
+      empty_rows += total == rowptr[r];
+    }
+    return total == entries ? empty_rows : -1;
   }
 };
 
-// Sorts the edges (row[e], partner[e]). Returns whether some row is empty.
-template <class Id>
-bool compress(const Id* row, const Id* partner, Structure out, int workers) {
-  return out.sort(row, workers, [&](int64_t begin, int64_t end, auto place) {
-    for (int64_t edge = begin; edge < end; ++edge) place(edge, partner[edge]);
-  });
+// Sorts the edges (row[e], partner[e]), whose ids are 4 or 8 bytes wide.
+struct CompressCall {
+  const void *row, *partner;
+  int64_t id_bytes, cols;
+  Structure out;
+  BIFURDGL_FIELDS(row, partner, id_bytes, cols, out)
+};
+
+// Returns the count of empty rows, or -1 if an id is out of range.
+inline int64_t compress(const CompressCall& call, const Launch& launch) {
+  const auto sort = [&](auto id) {
+    const auto* const row = static_cast<const decltype(id)*>(call.row);
+    const auto* const partner = static_cast<const decltype(id)*>(call.partner);
+    bool in_range = true;
+    const int64_t empty_rows = call.out.sort(row, launch, [&](Range edges, auto place) {
+      std::uint64_t highest = 0;
+      for (int64_t edge = edges.begin; edge < edges.end; ++edge) {
+        highest = std::max<std::uint64_t>(highest, partner[edge]);
+        place(edge, partner[edge]);
+      }
+      if (edges.begin < edges.end && highest >= std::uint64_t(call.cols)) {
+        __atomic_store_n(&in_range, false, __ATOMIC_RELAXED);
+      }
+    });
+    return in_range ? empty_rows : -1;
+  };
+  return call.id_bytes == 8 ? sort(int64_t{}) : sort(int32_t{});
 }
 
-inline void transpose(const Csr& matrix, Structure out, int workers) {
-  out.sort(matrix.col, workers, [&](int64_t begin, int64_t end, auto place) {
-    each_row(matrix, begin, end, [&](int64_t row, int64_t first, int64_t last) {
+struct TransposeCall {
+  Csr matrix;
+  Structure out;
+  BIFURDGL_FIELDS(matrix, out)
+};
+
+inline void transpose(const TransposeCall& call, const Launch& launch) {
+  call.out.sort(call.matrix.col, launch, [&](Range entries, auto place) {
+    each_row(call.matrix, entries, [&](int64_t row, int64_t first, int64_t last) {
       for (int64_t entry = first; entry < last; ++entry) place(entry, row);
     });
   });
 }
 
-// The powers of the degrees, 0, 1/2 or 1, that divide an entry.
-struct Powers {
-  double row, column;
-  bool in_degrees_only;  // a square matrix's columns then take their rows' counts
+// out[e] = 1 / (row's degree ^ row_power * column's degree ^ column_power), for powers of 0, 1/2
+// or 1. A degree counts entries, and is 1 at least.
+struct NormalizeCall {
+  Dtype dtype;
+  Csr matrix;
+  double row_power, column_power;
+  const int32_t* column_degrees;  // a rowptr whose steps they are; null to count them here
+  void* out;
+  BIFURDGL_FIELDS(dtype, matrix, row_power, column_power, column_degrees, out)
 };
 
 template <class R>
-void normalize(const Csr& matrix, Powers powers, R* value, int workers) {
-  const auto scale = [](R degree, double power) {
+void normalize_as(const NormalizeCall& call, const Launch& launch) {
+  const Csr& matrix = call.matrix;
+  const auto scale = [](int32_t count, double power) -> R {
+    const R degree = std::max(count, 1);
     return power == 0 ? 1 : 1 / (power == 1 ? degree : std::sqrt(degree));
   };
-  const auto length = [&](int64_t row) { return matrix.rowptr[row + 1] - matrix.rowptr[row]; };
-  const Runs runs(matrix.entries, matrix.cols, workers);
-  const auto counts = powers.in_degrees_only ? std::vector<int32_t>() : runs.tally(matrix.col);
+  const auto step = [](const int32_t* rowptr, int64_t i) { return rowptr[i + 1] - rowptr[i]; };
+  const int threads = threads_for(matrix.entries, matrix.cols, launch);
+  const bool counts_columns = !call.column_degrees && call.column_power != 0;
+  std::vector<int32_t> counts(counts_columns ? threads * matrix.cols : 0);
   std::vector<R> of_column(matrix.cols);
-  for (int64_t i = 0; i < matrix.cols; ++i) {
-    int32_t degree = powers.in_degrees_only ? length(i) : 0;
-    for (size_t at = i; at < counts.size(); at += matrix.cols) degree += counts[at];
-    of_column[i] = scale(std::max(degree, 1), powers.column);
-  }
-  runs.each([&](int, int64_t begin, int64_t end) {
-    each_row(matrix, begin, end, [&](int64_t row, int64_t first, int64_t last) {
-      const R of_row = scale(std::max(length(row), 1), powers.row);
-      for (int64_t e = first; e < last; ++e) value[e] = of_row * of_column[matrix.col[e]];
+  in_parallel(threads, [&](Team team) {
+    const Range entries = team.share(matrix.entries), columns = team.share(matrix.cols);
+    const int32_t* const col = matrix.col;
+    if (counts_columns) {
+      int32_t* const own = counts.data() + team.thread * matrix.cols;
+      for (int64_t entry = entries.begin; entry < entries.end; ++entry) ++own[col[entry]];
+      team.barrier();
+    }
+    for (int64_t i = columns.begin; i < columns.end; ++i) {
+      int32_t degree = call.column_degrees ? step(call.column_degrees, i) : 0;
+      for (size_t at = i; at < counts.size(); at += matrix.cols) degree += counts[at];
+      of_column[i] = scale(degree, call.column_power);
+    }
+    team.barrier();
+    R* const out = static_cast<R*>(call.out);
+    each_row(matrix, entries, [&](int64_t row, int64_t first, int64_t last) {
+      const R of_row = scale(step(matrix.rowptr, row), call.row_power);
+      for (int64_t entry = first; entry < last; ++entry)
+        out[entry] = of_row * of_column[col[entry]];
     });
   });
+}
+
+inline void normalize(const NormalizeCall& call, const Launch& launch) {
+  call.dtype == Dtype::float64 ? normalize_as<double>(call, launch)
+                               : normalize_as<float>(call, launch);
 }
 
 }  // namespace bifurdgl::cpu

@@ -42,6 +42,18 @@ struct TileSum {
   }
 };
 
+// Where each element of some rows lies in the caller's numbering. Writes up to a vector more.
+inline void list_positions(const Dropout& dropout, Range rows, int64_t width, uint32_t* positions) {
+  Words steps;
+  for (int lane = 0; lane < lanes<uint32_t>; ++lane) steps[lane] = lane;
+  for (int64_t row = rows.begin; row < rows.end; ++row, positions += width) {
+    const int64_t start = (dropout.row_ids ? dropout.row_ids[row] : row) * width;
+    for (int64_t i = 0; i < width; i += lanes<uint32_t>) {
+      store_raw(positions + i, steps + uint32_t(start + i), Whole{});
+    }
+  }
+}
+
 // Dropout's factor, 0 or 1 / (1 - p), over one tile.
 template <class R>
 struct TileMask {
@@ -50,29 +62,30 @@ struct TileMask {
   std::uint64_t key;
   uint32_t threshold;
   R scale;
-  Positions start;
+  const uint32_t* positions;
 
-  TileMask(const Dropout& dropout, Span span)
+  TileMask(const Dropout& dropout, Range rows, int64_t width, uint32_t* positions)
       : active(dropout.seed),
         key(active ? dropout_key(dropout) : 0),
         threshold(dropout.threshold),
-        scale(dropout.scale) {
-    for (int lane = 0; lane < lanes<R>; ++lane) start[lane] = span.first + lane;
+        scale(dropout.scale),
+        positions(positions) {
+    if (active) list_positions(dropout, rows, width, positions);
   }
 
   BIFURDGL_INLINE Vec<R> at(int64_t i) const {
-    const auto minus_kept = dropout_hash(start + uint32_t(i), key) >= threshold;
-    return __builtin_convertvector(minus_kept, Vec<R>) * -scale;
+    const auto hash = dropout_hash(load_raw<Positions>(positions + i, Whole{}), key);
+    return __builtin_convertvector(hash >= threshold, Vec<R>) * -scale;
   }
 };
 
 // pre = t + bias, and f(pre) into `tile` for a hop with a weight, else into hop.out.
 template <Activation A, class T>
 __attribute__((noinline)) void forward_tile(const ForwardHop<T>& hop, Span span,
-                                            const Real<T>* bias_tile, Real<T>* tile) {
+                                            const TileMask<Real<T>> mask, const Real<T>* bias_tile,
+                                            Real<T>* tile) {
   using R = Real<T>;
   const TileSum<T> sum(hop.sum, tile, span);
-  const TileMask<R> mask(hop.f.dropout, span);
   T* const pre = advance(hop.pre, span);
   T* const out = hop.weight ? nullptr : hop.out + span.first;
   for_each_vector<R>(span.count, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
@@ -127,10 +140,9 @@ __attribute__((noinline)) void backward_tile(const BackwardHop<T>& hop, Span spa
 
 // values = f(input), slopes = f'(input)
 template <Activation A, class T>
-__attribute__((noinline)) void linearize_tile(const T* input, const Dropout& dropout, Span span,
-                                              Real<T>* values, Real<T>* slopes) {
+__attribute__((noinline)) void linearize_tile(const T* input, const TileMask<Real<T>> mask,
+                                              Span span, Real<T>* values, Real<T>* slopes) {
   using R = Real<T>;
-  const TileMask<R> mask(dropout, span);
   for_each_vector<R>(span.count, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
     Vec<R> x, slope;
     activate<A, Simd<R>>(load(input + span.first + i, part), x, slope);

@@ -6,10 +6,6 @@
 namespace bifurdgl::cpu {
 namespace {
 
-struct Rows {
-  int64_t begin, end;
-};
-
 // A hub is summed in segments of this many entries, or its rounding error would grow with it.
 constexpr int64_t segment_entries = 256;
 constexpr int gather_vectors = 8;
@@ -17,7 +13,7 @@ constexpr int entries_ahead = 28;
 
 // `count` vectors of each row. The last starts at `last`, and may overlap the one before it.
 template <int count, class T, class Part>
-__attribute__((noinline)) void gather_columns(const Csr& matrix, Rows rows, const T* source,
+__attribute__((noinline)) void gather_columns(const Csr& matrix, Range rows, const T* source,
                                               int64_t width, int64_t last, Part part,
                                               Real<T>* tile) {
   using R = Real<T>;
@@ -78,7 +74,7 @@ __attribute__((noinline)) void gather_columns(const Csr& matrix, Rows rows, cons
 
 // A matrix-vector product, which has nothing to vectorise along.
 template <class T>
-void gather_numbers(const Csr& matrix, Rows rows, const T* source, Real<T>* tile) {
+void gather_numbers(const Csr& matrix, Range rows, const T* source, Real<T>* tile) {
   using R = Real<T>;
   const R* const value = static_cast<const R*>(matrix.value);
   int64_t entry = matrix.rowptr[rows.begin];
@@ -97,7 +93,7 @@ void gather_numbers(const Csr& matrix, Rows rows, const T* source, Real<T>* tile
 
 // tile = (A source)[rows]. The tile needs one vector of slack at its end.
 template <class T>
-void gather(const Csr& matrix, Rows rows, const T* source, int64_t width, Real<T>* tile) {
+void gather(const Csr& matrix, Range rows, const T* source, int64_t width, Real<T>* tile) {
   constexpr int step = lanes<Real<T>>;
   if (width == 1) return gather_numbers(matrix, rows, source, tile);
   if (width < step)
@@ -105,7 +101,7 @@ void gather(const Csr& matrix, Rows rows, const T* source, int64_t width, Real<T
   // Wide rows take several passes, which go faster while a few rows' sources are still at hand.
   const int64_t together = width > gather_vectors * step ? 4 : rows.end - rows.begin;
   for (int64_t row = rows.begin; row < rows.end; row += together, tile += together * width) {
-    const Rows some{row, std::min(row + together, rows.end)};
+    const Range some{row, std::min(row + together, rows.end)};
     for (int64_t column = 0; column < width; column += gather_vectors * step) {
       with_count<gather_vectors>(divide_up(width - column, step), [&](auto count) {
         const int64_t last = std::min<int64_t>((count - 1) * step, width - step - column);
@@ -115,29 +111,85 @@ void gather(const Csr& matrix, Rows rows, const T* source, int64_t width, Real<T
   }
 }
 
-template <class T>
-void edge_dots(const EdgeHop<T>& hop, Rows rows) {
+// The sums of adjacent lanes: those of `a`, and then those of `b`.
+template <class V, size_t... lane>
+BIFURDGL_INLINE V add_pairs(V a, V b, std::index_sequence<lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, 2 * lane...) +
+         __builtin_shufflevector(a, b, 2 * lane + 1 ...);
+#else
+  using Index = decltype(a < b);
+  return __builtin_shuffle(a, b, Index{2 * lane...}) +
+         __builtin_shuffle(a, b, Index{2 * lane + 1 ...});
+#endif
+}
+
+// The sums of the lanes of vector(first) to vector(first + count - 1). With as many vectors as
+// lanes, each has a lane of its own.
+template <class R, int count, class Vector>
+BIFURDGL_INLINE Vec<R> sum_each(int first, Vector vector) {
+  if constexpr (count == 1) {
+    return vector(first);
+  } else {
+    const Vec<R> low = sum_each<R, count / 2>(first, vector);
+    const Vec<R> high = sum_each<R, count / 2>(first + count / 2, vector);
+    return add_pairs(low, high, std::make_index_sequence<lanes<R>>{});
+  }
+}
+
+// The inner products of whole vectors' worth of entries, which share their sums over lanes.
+// `fixed` is the width, where it is worth a variant, and otherwise 0.
+template <int fixed, class T>
+__attribute__((noinline)) void dot_entries(const EdgeHop<T>& hop, const int32_t* row,
+                                           const int32_t* col, int64_t entries, Real<T>* dots) {
   using R = Real<T>;
-  const Csr matrix = hop.matrix;
-  const int64_t width = hop.width;
-  const R scale = hop.scale.value();
-  const auto write = [&](int64_t entry, R dot) {
-    hop.out[entry] = scale * dot + (hop.accumulates ? hop.out[entry] : 0);
-  };
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const T* left = hop.left + row * width;
-    for (int64_t entry = matrix.rowptr[row]; entry < matrix.rowptr[row + 1]; ++entry) {
-      const T* right = hop.right + matrix.col[entry] * width;
-      if (width == 1) {
-        write(entry, number(*left) * number(*right));
-        continue;
-      }
-      Vec<R> sum{};
-      for_each_vector<R>(width, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
-        sum += load(left + i, part) * load(right + i, part);
-      });
-      write(entry, sum_lanes(sum));
+  const int64_t width = fixed ? fixed : hop.width;
+  const T *const left = hop.left, *const right = hop.right;
+  if constexpr (fixed == 1) {
+    for (int64_t i = 0; i < entries; ++i) dots[i] = number(left[row[i]]) * number(right[col[i]]);
+  } else {
+    constexpr int together = lanes<R>;
+    for (int64_t i = 0; i < entries; i += together) {
+      store(dots + i, sum_each<R, together>(0, [&](int j) BIFURDGL_LAMBDA {
+              const int64_t at = std::min(i + j, entries - 1);
+              const T *const a = left + row[at] * width, *const b = right + col[at] * width;
+              Vec<R> sum{};
+              for_each_vector<R>(width, [&](int64_t k, auto part) BIFURDGL_LAMBDA {
+                sum += load(a + k, part) * load(b + k, part);
+              });
+              return sum;
+            }));
     }
+  }
+}
+
+template <class T>
+void edge_dots(const EdgeHop<T>& hop, Range rows) {
+  using R = Real<T>;
+  constexpr int64_t batch = 512;
+  const int32_t* const rowptr = hop.matrix.rowptr;
+  const R scale = hop.scale.value();
+  int32_t row_of[batch + lanes<int32_t>];
+  R dots[batch];
+  const auto dot = hop.width == 1 ? dot_entries<1, T> : dot_entries<0, T>;
+  int64_t row = rows.begin;
+  for (int64_t first = rowptr[row], end = rowptr[rows.end]; first < end; first += batch) {
+    // Each entry's row is listed beforehand, so that no branch below depends on where rows end.
+    const int64_t entries = std::min(batch, end - first);
+    for (int64_t listed = 0; listed < entries;) {
+      const int64_t row_end = rowptr[row + 1] - first, stop = std::min(row_end, entries);
+      do {
+        store_raw(row_of + listed, Vec<int32_t>{} + int32_t(row), Whole{});
+      } while ((listed += lanes<int32_t>) < stop);
+      listed = stop;
+      row += stop == row_end;
+    }
+    dot(hop, row_of, hop.matrix.col + first, entries, dots);
+    R* const out = hop.out + first;
+    for_each_vector<R>(entries, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
+      const Vec<R> before = hop.accumulates ? load(out + i, part) : Vec<R>{};
+      store(out + i, scale * load(dots + i, part) + before, part);
+    });
   }
 }
 

@@ -5,14 +5,15 @@
 // all that follows has internal linkage, so no wide instruction can leak into the baseline.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "../stack.h"
 #include "backend.h"
+#include "interruption.h"
+#include "subnormals.h"
+#include "team.h"
 
 #ifdef BIFURDGL_TARGET
 #include <immintrin.h>
@@ -59,14 +60,6 @@ Shape shape_of(const Call& call) {
   }
 }
 
-// A lone thread stays out of OpenMP, whose pool does not survive a fork.
-template <class Body>
-void in_parallel(int threads, Body body) {
-  if (threads == 1) return body(Team{0, 1});
-#pragma omp parallel num_threads(threads)
-  body(Team{omp_get_thread_num(), omp_get_num_threads()});
-}
-
 template <class Call>
 int64_t scratch_bytes(const Call& call, int workers) {
   const Shape shape = shape_of(call);
@@ -80,10 +73,13 @@ int64_t scratch_bytes(const Call& call, int workers) {
 template <class Call>
 void run(const Call& call, const Launch& launch) {
   const Shape shape = shape_of(call);
+  Interruption interruption(launch.interrupted);
   with_dtype(shape.dtype, [&](auto storage) {
     using T = decltype(storage);
     in_parallel(shape.threads(launch.workers), [&](Team team) {
-      schedule<T>(call, Worker<T>(team, shape.layout<T>(), launch.scratch));
+      // Only products let a signal fade, so a call without any keeps even the smallest numbers.
+      const Subnormals subnormals(shape.has_weight || shape.matrix.entries > 0);
+      schedule<T>(call, Worker<T>(team, interruption, shape.layout<T>(), launch.scratch));
     });
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../activation.h"
+#include "team.h"
 
 namespace bifurdgl::cpu {
 namespace {
@@ -159,10 +160,12 @@ BIFURDGL_INLINE Shorts to_float16(Vec<float> v) {
 }
 #else
 BIFURDGL_INLINE Words widen(Shorts v) { return __builtin_convertvector(v, Words); }
-// A float16's bits, moved into a float, are its value times 2^-112, subnormals included.
+// A subnormal float16 is converted as an integer, as the kernels take subnormal floats for zero.
 BIFURDGL_INLINE Vec<float> from_float16(Shorts v) {
   const Words bits = widen(v), size = bits & 0x7fff;
-  const Words finite = bit_cast<Words>(bit_cast<Vec<float>>(size << 13) * 0x1p112f);
+  const Vec<float> subnormal =
+      __builtin_convertvector(bit_cast<Vec<int32_t>>(size), Vec<float>) * 0x1p-24f;
+  const Words finite = size < 0x400 ? bit_cast<Words>(subnormal) : (size << 13) + (112u << 23);
   return bit_cast<Vec<float>>((size >= 0x7c00 ? finite | 0x7f800000 : finite) | bits >> 15 << 31);
 }
 BIFURDGL_INLINE Shorts to_float16(Vec<float> v) {
@@ -249,9 +252,6 @@ BIFURDGL_INLINE auto sum_lanes(V v) {
     return sum_lanes(halves[0] + halves[1]);
   }
 }
-
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 }  // namespace
 }  // namespace bifurdgl::cpu

@@ -8,38 +8,11 @@
 namespace bifurdgl::cpu {
 namespace {
 
-struct Team {
-  int thread, threads;
-
-  void barrier() const {
-    if (threads > 1) {
-#pragma omp barrier
-    }
-  }
-
-  // This thread's rows, when a row costs as much as `row_cost` entries besides its own.
-  Rows share(const Csr& matrix, bool gathers, int64_t row_cost) const {
-    const auto cost = [&](int64_t row) {
-      return row * row_cost + (gathers ? matrix.rowptr[row] : 0);
-    };
-    const auto boundary = [&](int part) {
-      const int64_t target = divide_up(cost(matrix.rows), threads) * part;
-      int64_t low = 0, high = matrix.rows;
-      while (low < high) {
-        const int64_t middle = (low + high) / 2;
-        cost(middle) < target ? low = middle + 1 : high = middle;
-      }
-      return low;
-    };
-    return {boundary(thread), boundary(thread + 1)};
-  }
-};
-
 // The sizes of one thread's scratch arrays, in numbers.
 template <class R>
 struct ScratchLayout {
   static constexpr int64_t line = 64 / sizeof(R);
-  static constexpr int tiles = 4;
+  static constexpr int tiles = 5;
   int64_t tile_rows, tile, packed, gradients;
 
   ScratchLayout(int64_t rows, int64_t in_width, int64_t width, bool has_weight) {
@@ -64,19 +37,22 @@ class Worker {
   static constexpr bool stored_as_computed = std::is_same_v<T, R>;
 
  public:
-  Worker(Team team, const ScratchLayout<R>& layout, void* scratch)
+  Worker(Team team, Interruption& interruption, const ScratchLayout<R>& layout, void* scratch)
       : team(team),
+        interruption(interruption),
         layout(layout),
         scratch(static_cast<R*>(scratch)),
         tile(this->scratch + team.thread * layout.size()),
         second_tile(tile + layout.tile),
         slope_tile(second_tile + layout.tile),
         bias_tile(slope_tile + layout.tile),
-        packed(bias_tile + layout.tile) {}
+        positions(reinterpret_cast<uint32_t*>(bias_tile + layout.tile)),
+        packed(bias_tile + 2 * layout.tile) {}
 
   void operator()(const ForwardHop<T>& hop) {
+    if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
-    const Rows mine = share(hop.sum, hop.weight ? out_width : 0);
+    const Range mine = share(hop.sum, hop.weight ? out_width : 0);
     Right<R> weight{};
     if (hop.weight) weight = pack<false>(hop.weight, width, out_width, packed);
     if (hop.bias) {
@@ -92,9 +68,10 @@ class Worker {
       if (only_multiplies) {
         x = reinterpret_cast<const R*>(hop.sum.added[0].data) + row * width;
       } else {
+        const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
         with_activation(hop.f.activation, [&](auto activation) {
-          forward_tile<activation>(hop, {row * width, rows * width}, hop.bias ? bias_tile : nullptr,
-                                   tile);
+          forward_tile<activation>(hop, {row * width, rows * width}, mask,
+                                   hop.bias ? bias_tile : nullptr, tile);
         });
       }
       if (hop.weight)
@@ -102,13 +79,14 @@ class Worker {
                 upcoming(hop.pre ? hop.pre : hop.sum.added[0].data, width, hop.out, out_width,
                          row + rows));
     });
-    team.barrier();
+    finish_hop();
   }
 
   void operator()(const BackwardHop<T>& hop) {
+    if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const bool projects = hop.weight && hop.out, linear = hop.f.is_identity();
-    const Rows mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
+    const Range mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
     Right<R> weight{};
     if (projects) weight = pack<true>(hop.weight, width, out_width, packed);
     const Gradients own = gradients(team.thread, width);
@@ -126,8 +104,9 @@ class Worker {
       if (linear && stored_as_computed) {
         x = reinterpret_cast<const R*>(advance(hop.input, input));
       } else if (hop.weight_grad || !linear) {
+        const TileMask<R> mask(hop.f.dropout, {row, row + rows}, out_width, positions);
         with_activation(hop.f.activation, [&](auto activation) {
-          linearize_tile<activation>(hop.input, hop.f.dropout, input, second_tile, slope_tile);
+          linearize_tile<activation>(hop.input, mask, input, second_tile, slope_tile);
         });
       }
       if (hop.weight_grad) {
@@ -144,16 +123,23 @@ class Worker {
     });
 
     if (hop.bias_grad) add_up(bias_tile, tile_rows(mine), width, {0, width}, own.bias);
-    team.barrier();
+    finish_hop();
     reduce(hop);
   }
 
   void operator()(const EdgeHop<T>& hop) {
+    if (interruption.came_by(hops)) return;
     edge_dots(hop, team.share(hop.matrix, true, 1));
-    team.barrier();
+    finish_hop();
   }
 
  private:
+  void finish_hop() {
+    ++hops;
+    if (team.thread == 0) interruption.poll(hops);
+    team.barrier();
+  }
+
   // One thread's part of a hop's gradients.
   struct Gradients {
     InnerProducts* products;
@@ -172,9 +158,8 @@ class Worker {
     const int64_t width = hop.sum.width;
     const Gradients first = gradients(0, width);
     const auto reduce_share = [&](const R* parts, int64_t count, R* total) {
-      const int64_t each = round_up(divide_up(count, team.threads), layout.line);
-      const int64_t begin = std::min(count, each * team.thread);
-      add_up(parts, team.threads, layout.size(), {begin, std::min(each, count - begin)}, total);
+      const auto [begin, end] = team.share(count, layout.line);
+      add_up(parts, team.threads, layout.size(), {begin, end - begin}, total);
     };
     if (hop.weight_grad) reduce_share(first.weight, hop.out_width * width, hop.weight_grad);
     if (hop.bias_grad) reduce_share(first.bias, width, hop.bias_grad);
@@ -227,14 +212,14 @@ class Worker {
   }
 
   // Gathering an entry takes about as long as three columns of a dense product.
-  Rows share(const Sum<T>& sum, int64_t dense_columns) const {
+  Range share(const Sum<T>& sum, int64_t dense_columns) const {
     return team.share(sum.matrix, sum.gathered.data, 6 + dense_columns / 3);
   }
 
-  int64_t tile_rows(Rows rows) const { return std::min(layout.tile_rows, rows.end - rows.begin); }
+  int64_t tile_rows(Range rows) const { return std::min(layout.tile_rows, rows.end - rows.begin); }
 
   template <class Body>
-  void for_each_tile(const Sum<T>& sum, Rows mine, Body body) {
+  void for_each_tile(const Sum<T>& sum, Range mine, Body body) {
     for (int64_t row = mine.begin; row < mine.end; row += layout.tile_rows) {
       const int64_t rows = tile_rows({row, mine.end});
       if (sum.gathered.data)
@@ -244,14 +229,17 @@ class Worker {
   }
 
   const Team team;
+  Interruption& interruption;
   const ScratchLayout<R> layout;
   R* const scratch;
   R* const tile;
   R* const second_tile;
   R* const slope_tile;
   R* const bias_tile;
+  uint32_t* const positions;
   R* const packed;
   int turn = 0;
+  int64_t hops = 0;
 };
 
 }  // namespace

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import os
 
-from bifurdgl import native
+from bifurdgl.runtime import native
 
 from . import build
 

@@ -7,19 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..checks import check_int, check_tensor
+from ..runtime import private
+from ..runtime.modes import OLD_COMPILER, can_read, is_compiling, is_tracing, lasting_tensors
 from .adjacency import Adjacency, Edges
-from .checks import check_indices, check_int, check_tensor
-from .csr import check_compressed, check_size
-from .modes import OLD_COMPILER, is_compiling, lasting_tensors
+from .matrix import check_compressed, check_size
 
 # A DGLGraph, an Adjacency, a SciPy or torch sparse matrix whose rows are the sources, or a (2, E)
 # integer tensor of sources and destinations.
 Graph = Any
+# Graphs of two kinds can share an index object, as a block and `dgl.block_to_graph` of it do.
+_ATTRIBUTES = {kind: f"_bifurdgl_{kind}" for kind in ("graph", "block", "bipartite")}
 
 
 def is_dgl_graph(graph: Graph) -> bool:
     # By name, so that DGL is never imported here.
-    return hasattr(type(graph), "canonical_etypes")
+    return hasattr(type(graph), "is_block")
 
 
 def adjacency_of(graph: Graph, num_nodes: int | None = None) -> Adjacency:
@@ -28,45 +31,67 @@ def adjacency_of(graph: Graph, num_nodes: int | None = None) -> Adjacency:
         return graph
     if OLD_COMPILER and is_compiling():
         return torch.compiler.disable(adjacency_of)(graph, num_nodes)
-    known = getattr(graph._graph, "_bifurdgl_adjacency", None) if is_dgl_graph(graph) else None
-    if known is not None:
-        return known
+    if is_dgl_graph(graph):
+        known = getattr(graph._graph, _ATTRIBUTES[_kind(graph)], None)
+        if known is not None:
+            return known
+    elif isinstance(graph, Tensor) and is_tracing():
+        if graph.layout != torch.strided:
+            raise TypeError(
+                "graph must be an edge_index or prepared beforehand to be traced, got a sparse "
+                "tensor; call bifurdgl.prepare(graph) outside the trace"
+            )
+        return Adjacency(_read_edge_index(graph, num_nodes), traced=True)
     # Reading a graph looks at values and addresses, which a compiler cannot trace.
     build = torch.compiler.disable(_new_adjacency) if is_compiling() else _new_adjacency
     return build(graph, num_nodes)
 
 
 def _new_adjacency(graph: Graph, num_nodes: int | None) -> Adjacency:
-    adjacency = Adjacency(read_edges(graph, num_nodes))
+    with lasting_tensors():
+        adjacency = Adjacency(_read(graph, num_nodes))
     if is_dgl_graph(graph):
         # DGL swaps this index object whenever the structure changes, and never copies or pickles
         # its attributes, so nothing that hangs on it can go stale.
-        graph._graph._bifurdgl_adjacency = adjacency
+        setattr(graph._graph, _ATTRIBUTES[_kind(graph)], adjacency)
     return adjacency
 
 
 def read_edges(graph: Graph, num_nodes: int | None = None) -> Edges:
-    if isinstance(graph, Adjacency):
-        return graph.edges()
-    scipy_sparse = sys.modules.get("scipy.sparse")
+    """The graph's edges, with every id checked."""
     with lasting_tensors():
-        if is_dgl_graph(graph):
-            edges = _read_dgl(graph)
-        elif scipy_sparse and scipy_sparse.issparse(graph):
-            edges = _read_scipy(graph)
-        elif isinstance(graph, Tensor) and graph.layout != torch.strided:
-            edges = _read_torch_sparse(graph)
-        elif isinstance(graph, Tensor):
-            edges = _read_edge_index(graph, num_nodes)
-        else:
-            raise TypeError(
-                "graph must be a DGLGraph, an Adjacency, a SciPy or torch sparse matrix, "
-                f"or a (2, E) edge_index tensor, got {type(graph).__name__}"
-            )
-        check_size("graph", max(edges.num_src, edges.num_dst), edges.src.shape[0])
-        check_indices("graph's source ids", edges.src, edges.num_src)
-        check_indices("graph's destination ids", edges.dst, edges.num_dst)
+        edges = graph.edges() if isinstance(graph, Adjacency) else _read(graph, num_nodes)
+        edges.check_ids()
     return edges
+
+
+def _read(graph: Graph, num_nodes: int | None) -> Edges:
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    if is_dgl_graph(graph):
+        edges = _read_dgl(graph)
+    elif scipy_sparse and scipy_sparse.issparse(graph):
+        edges = _read_scipy(graph)
+    elif isinstance(graph, Tensor) and graph.layout != torch.strided:
+        edges = _read_torch_sparse(graph)
+    elif isinstance(graph, Tensor):
+        edge_index = private.outside_transforms(graph)
+        if edge_index is None:
+            raise ValueError("graph must be the same for every sample of vmap, got a batch")
+        edges = _read_edge_index(edge_index, num_nodes)
+    else:
+        is_distributed = hasattr(type(graph), "local_partition")
+        raise TypeError(
+            "graph must be a DGLGraph, an Adjacency, a SciPy or torch sparse matrix, "
+            f"or a (2, E) edge_index tensor, got {type(graph).__name__}"
+            + "; pass its sampled blocks, or its local_partition" * is_distributed
+        )
+    check_size("graph", max(edges.num_src, edges.num_dst), edges.src.shape[0])
+    return edges
+
+
+def _kind(graph: Any) -> str:
+    src_type, _, dst_type = graph.canonical_etypes[0]
+    return "bipartite" if src_type != dst_type else "block" if graph.is_block else "graph"
 
 
 def _read_dgl(graph: Any) -> Edges:
@@ -81,10 +106,25 @@ def _read_dgl(graph: Any) -> Edges:
         src, dst, _ = index.edges(0, "eid")
     except sys.modules["dgl"].DGLError:  # restricted to formats other than COO
         src, dst = graph.formats(["coo", "csr", "csc"]).edges()
-    num_src = index.num_nodes(graph.get_ntype_id_from_src(src_type))
-    num_dst = index.num_nodes(graph.get_ntype_id_from_dst(dst_type))
-    kind = "bipartite" if src_type != dst_type else "block" if graph.is_block else "graph"
-    return Edges(src, dst, num_src, num_dst, None, kind)
+    src_id, dst_id = graph.get_ntype_id_from_src(src_type), graph.get_ntype_id_from_dst(dst_type)
+    kind = _kind(graph)
+    if kind == "graph" and src_id != dst_id:  # two node sets that share a name
+        kind = "bipartite"
+    return Edges(src, dst, index.num_nodes(src_id), index.num_nodes(dst_id), None, kind)
+
+
+def leads_with_destinations(graph: Graph, adjacency: Adjacency) -> bool:
+    """Whether the destinations are the first sources, as a block's are unless its ids say not."""
+    if adjacency.kind != "block" or adjacency.num_dst > adjacency.num_src:
+        return adjacency.kind == "graph"
+    # Only now, as the layers that never ask would pay for it with each new block.
+    if adjacency.ids_agree is None and is_dgl_graph(graph) and not is_compiling():
+        with lasting_tensors():
+            name = sys.modules["dgl"].NID
+            src, dst = graph.srcdata.get(name), graph.dstdata.get(name)
+            if isinstance(src, Tensor) and isinstance(dst, Tensor) and can_read(src):
+                adjacency.ids_agree = bool((src[: len(dst)] == dst).all())
+    return adjacency.ids_agree is not False
 
 
 def _read_scipy(matrix: Any) -> Edges:
@@ -104,7 +144,14 @@ def _read_scipy(matrix: Any) -> Edges:
     except ValueError as error:
         raise ValueError(f"graph must be a valid sparse matrix, but {error}") from error
     src, dst = (torch.from_numpy(ids.astype(np.int64)) for ids in (entries.row, entries.col))
-    return _matrix_edges(src, dst, torch.from_numpy(entries.data.astype(np.float64)), matrix.shape)
+    edges = _matrix_edges(src, dst, torch.from_numpy(entries.data.astype(np.float64)), matrix.shape)
+    if edges.weight is None or not (edges.weight < 0).any():
+        return edges
+    # Repeated entries of both signs would count in the degrees for more than their sum does.
+    _, first, group = np.unique(src * matrix.shape[1] + dst, return_index=True, return_inverse=True)
+    weight = np.zeros(len(src))
+    weight[first] = np.bincount(group, edges.weight.numpy())
+    return edges._replace(weight=torch.from_numpy(weight))
 
 
 def _read_torch_sparse(matrix: Tensor) -> Edges:
@@ -125,8 +172,7 @@ def _read_torch_sparse(matrix: Tensor) -> Edges:
 def _check_invariants(matrix: Tensor) -> None:
     """Torch does not check a sparse tensor's indices unless asked to."""
     if matrix.layout == torch.sparse_coo:
-        parts = matrix._indices(), matrix._values()
-        torch.sparse_coo_tensor(*parts, matrix.shape, check_invariants=True)
+        torch.sparse_coo_tensor(*private.stored_entries(matrix), matrix.shape, check_invariants=True)
         return
     if matrix.layout == torch.sparse_csr:
         pointers, indices = matrix.crow_indices(), matrix.col_indices()
@@ -156,6 +202,6 @@ def _read_edge_index(edge_index: Tensor, num_nodes: int | None) -> Edges:
     check_tensor("graph, as an edge_index,", edge_index, (2, None), (torch.int64, torch.int32))
     if num_nodes is None:
         num_nodes = int(edge_index.max()) + 1 if edge_index.numel() else 0
-    else:
+    elif not is_tracing():  # where it may be a symbol
         num_nodes = check_int("num_nodes", num_nodes)
     return Edges(edge_index[0], edge_index[1], num_nodes, num_nodes)

@@ -1,5 +1,6 @@
 """Loads the extension, and picks the backend that serves a device."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checks import FLOAT_DTYPES, check_choice
 from . import workspace
-from .checks import FLOAT_DTYPES, check_choice
 from .cuda_schedule import Schedule, cuda_schedule
 from .modes import allows_tf32, lasting_tensors
 
@@ -19,10 +20,10 @@ try:
 except ImportError as error:
     raise ImportError(f"bifurdgl's extension is not built ({error}); {_BUILD}") from error
 
-# These follow the enums in csrc/calls.h.
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}
-ACTIVATION_CODES = {"none": 0, "sin": 1, "tanh": 2, "fisher_tanh": 3, "relu": 4}
-BASIS_CODES = {"monomial": 0, "chebyshev": 1}
+DTYPES = {dtype: getattr(extension.Dtype, str(dtype).split(".")[1]) for dtype in FLOAT_DTYPES}
+ACTIVATIONS: dict[str, Any] = dict(extension.Activation.__members__)
+BASES: dict[str, Any] = dict(extension.Basis.__members__)
+MAX_SIZE: int = extension.max_size
 
 CPU_BACKENDS: dict[str, Any] = dict(extension.cpu_backends())
 instruction_set = os.environ.get("BIFURDGL_CPU") or list(CPU_BACKENDS)[-1]
@@ -65,6 +66,8 @@ def runs_cuda(device: torch.device) -> bool:
 
 def fuses_product(device: torch.device, in_width: int, width: int) -> bool:
     """Whether the kernels on `device` take a weight of this shape."""
+    if not (in_width and width):
+        return False
     return not runs_cuda(device) or max(in_width, width) <= CUDA_FUSED_WIDTH
 
 
@@ -76,36 +79,25 @@ def schedule(rowptr: torch.Tensor) -> Schedule | None:
         return cuda_schedule(rowptr, target(rowptr.device).workers)
 
 
-def runner(entry: str, device: torch.device) -> Callable[[tuple[float, ...]], None]:
-    """Runs calls of csrc/calls.h, whose fields the caller has checked, on the current stream.
+def entry(name: str, device: torch.device) -> Callable[[Any, dict[str, Any]], None]:
+    """The backend's function for a call of csrc/calls.h, on the current stream.
 
-    Its calls share their scratch memory, so they must come one after another.
+    It takes the call, and more fields to set. Its caller has checked all of them.
     """
     backend, workers, index, stream, tf32 = target(device)
-    call, scratches = getattr(backend, entry), {}
+    launch = {"workers": workers, "device": index, "stream": stream, "tf32": tf32}
+    run = functools.partial(
+        getattr(backend, name), launch, lambda size: workspace.empty((size,), torch.uint8, device)
+    )
+    if device.type != "cuda" or index == torch.cuda.current_device():
+        return run
 
-    def allocate(size: int) -> torch.Tensor:
-        if size not in scratches:
-            scratches[size] = workspace.empty((size,), torch.uint8, device)
-        return scratches[size]
-
-    def on_cpu(fields: tuple[float, ...]) -> None:
-        call(fields, workers, index, stream, tf32, allocate)
-
-    def on_cuda(fields: tuple[float, ...]) -> None:
+    def on_device(call: Any, fields: dict[str, Any]) -> None:
         # Torch can switch back to an unused GPU without making a context on it; the runtime cannot.
         with torch.cuda.device(index):
-            call(fields, workers, index, stream, tf32, allocate)
+            run(call, fields)
 
-    return on_cuda if device.type == "cuda" else on_cpu
-
-
-def run(entry: str, device: torch.device, fields: tuple[float, ...]) -> None:
-    runner(entry, device)(fields)
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return on_device
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:

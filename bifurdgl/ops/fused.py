@@ -1,0 +1,225 @@
+"""The fused route: one Function around a plan, and the registered ops that run the same plan."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks import check_tensor
+from ..graph import Matrix
+from ..runtime import native
+from ..runtime.modes import can_bypass_dispatcher, is_transforming, is_watched, needs_grad
+from ..runtime.plan import SPECS, Settings, Tensors, is_linear, plan_for, saved_fields
+from ..runtime.registry import register
+from .general import general_loop
+from .hop import with_value
+
+# The inputs that may have gradients are the matrix's values, and then the tensors.
+_VALUE, _FEAT, _COEFFS, _BIAS = (
+    ("value", *Tensors._fields).index(name) for name in ("value", "feat", "coeffs", "bias")
+)
+
+
+def entry(value: Tensor | None, tensors: Tensors) -> Callable[..., Tensor]:
+    """The function that takes (matrix, settings, value, *tensors) down the fused route."""
+    if is_watched():
+        return _through_op
+    return _Fused.apply if needs_grad(value, *tensors) else _without_grad
+
+
+def _through_op(matrix: Matrix | None, settings: Settings, _: Any, *tensors: Any) -> Tensor:
+    return _stack_op(*_arguments(matrix), *tensors, *settings)
+
+
+def _arguments(matrix: Matrix | None) -> tuple[Any, ...]:
+    return Matrix.ABSENT if matrix is None else matrix.arguments()
+
+
+def _is_direct(matrix: Matrix | None, *tensors: Tensor | None) -> bool:
+    return (matrix is None or matrix.pattern.trusted) and can_bypass_dispatcher(*tensors)
+
+
+def _fields(matrix: Matrix | None) -> dict[str, Any] | None:
+    return None if matrix is None else matrix.fields()
+
+
+def _without_grad(matrix: Matrix | None, settings: Settings, value: Any, *given: Any) -> Tensor:
+    if not _is_direct(matrix, value, *given):
+        return _through_op(matrix, settings, value, *given)
+    tensors = Tensors(*given)
+    return plan_for(matrix, tensors, settings).forward(_fields(matrix), tensors)[0]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Matrix | None, settings: Settings, *inputs: Any) -> Tensor:
+        tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[2:]
+        learns_filter = wanted[_VALUE] or wanted[_COEFFS]
+        saves = saved_fields(tensors, settings, learns_filter)
+        ctx.matrix, ctx.settings, ctx.saves, ctx.plan = matrix, settings, saves, None
+        kept = () if settings.checkpoint else saves
+        if _is_direct(matrix, *inputs):
+            ctx.plan = plan_for(matrix, tensors, settings)
+            out, saved = ctx.plan.forward(_fields(matrix), tensors, kept)
+        else:
+            out, saved = _forward_op(*_arguments(matrix), *tensors, *settings, " ".join(kept))
+        feat: Tensor | None = tensors.feat
+        # These gradients do not depend on feat, so its owner may go on to write to it.
+        if is_linear(tensors, settings) and sum(wanted) == wanted[_FEAT] + wanted[_BIAS]:
+            ctx.feat_shape, feat = tensors.feat.shape, None
+        ctx.save_for_backward(saved if kept else None, inputs[_VALUE], feat, *inputs[_FEAT + 1 :])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, value, feat, *others = ctx.saved_tensors
+        matrix, settings, saves = with_value(ctx.matrix, value), ctx.settings, ctx.saves
+        wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled() or is_transforming()
+        if feat is None:
+            feat = (torch.zeros if again else torch.empty)(
+                ctx.feat_shape, dtype=out_grad.dtype, device=out_grad.device
+            )
+        tensors = Tensors(feat, *others)
+        if again:
+            return None, None, *_general_grads(matrix, value, tensors, settings, out_grad, wanted)
+        transposed = None if matrix is None else matrix.transposed()
+        if ctx.plan is not None and can_bypass_dispatcher(out_grad):
+            fields = _fields(matrix) if wanted[_VALUE] or settings.checkpoint else None
+            if saves and saved is None:
+                saved = ctx.plan.forward(fields, tensors, saves)[1]
+            call = fields, _fields(transposed), tensors, saves, saved, out_grad, wanted
+            return None, None, *ctx.plan.backward(*call)
+        arguments = *_arguments(matrix), *tensors, *settings, " ".join(saves)
+        if saves and saved is None:
+            saved = _forward_op(*arguments)[1]
+        grads = _backward_op(*arguments, *_arguments(transposed), saved, out_grad, wanted)
+        return None, None, *[grad if want else None for grad, want in zip(grads, wanted, strict=True)]
+
+
+def _general_grads(
+    matrix: Matrix | None,
+    value: Tensor | None,
+    tensors: Tensors,
+    settings: Settings,
+    out_grad: Tensor,
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Gradients that can be differentiated again."""
+    create_graph = torch.is_grad_enabled()
+    inputs: list[Any] = [value, *tensors]
+    with torch.enable_grad(), torch.autocast(out_grad.device.type, enabled=False):
+        for i in (i for i, want in enumerate(wanted) if want):
+            # Fresh views, or a tensor that is also another's ancestor would be counted twice.
+            given = inputs[i]
+            inputs[i] = given.view_as(given) if given.requires_grad else given.requires_grad_()
+        matrix = None if matrix is None else with_value(matrix, inputs[_VALUE])
+        out = general_loop(matrix, Tensors(*inputs[1:]), settings)
+        leaves = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
+        options = {"create_graph": create_graph, "allow_unused": True}
+        grads = iter(torch.autograd.grad(out, leaves, out_grad, **options))
+    return [next(grads) if want else None for want in wanted]
+
+
+_SCHEMA_TYPES = {int: "int", float: "float", str: "str", bool: "bool"}
+_SCHEMA = ", ".join(
+    [Matrix.SCHEMA.format("")]
+    + [f"Tensor{'?' * (name != 'feat')} {name}" for name in Tensors._fields]
+    + [f"{_SCHEMA_TYPES[type(value)]} {name}" for name, value in Settings()._asdict().items()]
+)
+_MATRIX = len(Matrix.ABSENT)
+_TENSORS = _MATRIX + len(Tensors._fields)
+_SETTINGS = _TENSORS + len(Settings._fields)
+
+
+def _matrix(args: Sequence[Any]) -> Matrix | None:
+    return None if args[0] is None else Matrix.of_arguments(args[:_MATRIX])
+
+
+def _parsed(args: Sequence[Any]) -> tuple[Matrix | None, Tensors, Settings]:
+    return _matrix(args), Tensors(*args[_MATRIX:_TENSORS]), Settings(*args[_TENSORS:_SETTINGS])
+
+
+def _checked_fields(matrix: Matrix | None, feat: Tensor) -> dict[str, Any] | None:
+    check_tensor("feat", feat, (None, None))
+    return None if matrix is None else matrix.checked(feat).fields()
+
+
+def _saves(names: str, tensors: Tensors, settings: Settings) -> tuple[str, ...]:
+    saves, possible = tuple(names.split()), saved_fields(tensors, settings, True)
+    if saves != possible[: len(saves)]:
+        raise ValueError(f"saves must be the start of {' '.join(possible)!r}, got {names!r}")
+    return saves
+
+
+def _forward_kernel(*args: Any) -> tuple[Tensor, Tensor]:
+    matrix, tensors, settings = _parsed(args)
+    fields, saves = _checked_fields(matrix, tensors.feat), _saves(args[-1], tensors, settings)
+    out, saved = plan_for(matrix, tensors, settings).forward(fields, tensors, saves)
+    return out, out.new_empty((0, *out.shape)) if saved is None else saved
+
+
+def _forward_meta(*args: Any) -> tuple[Tensor, Tensor]:
+    _, (feat, weight, *_), settings = _parsed(args)
+    shape = feat.shape[0], (feat if weight is None else weight).shape[-1]
+    return feat.new_empty(shape), feat.new_empty((len(args[-1].split()) * settings.layers, *shape))
+
+
+def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
+    (matrix, tensors, settings), (saved, out_grad, wanted) = _parsed(args), args[-3:]
+    feat, transposed = tensors.feat, _matrix(args[_SETTINGS + 1 :])
+    inputs = [None if matrix is None else matrix.value, *tensors]
+    if len(wanted) != len(inputs) or any(
+        want and (t is None or not t.is_floating_point())
+        for t, want in zip(inputs, wanted, strict=True)
+    ):
+        raise ValueError(f"wanted must have a flag for each input that has a gradient, got {wanted}")
+    if (matrix is None) != (transposed is None):
+        raise ValueError("the matrix and its transpose must come together, got only one")
+    transposed_fields = _checked_fields(transposed, feat)
+    fields = _checked_fields(matrix, feat) if wanted[_VALUE] else None
+    plan, saves = plan_for(matrix, tensors, settings), tuple(args[_SETTINGS].split())
+    needed = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
+    if saves != needed:
+        raise ValueError(f"saves must be {' '.join(needed)!r}, got {args[_SETTINGS]!r}")
+    shape = feat.shape[0], plan.width
+    check_tensor("out_grad", out_grad, shape, (feat.dtype,), feat.device)
+    if saves:
+        check_tensor("saved", saved, (len(saves) * plan.layers, *shape), (feat.dtype,), feat.device)
+    saved = saved.contiguous() if saves else None
+    grads = plan.backward(fields, transposed_fields, tensors, saves, saved, out_grad, wanted)
+    return tuple([feat.new_empty(0) if grad is None else grad for grad in grads])
+
+
+def _backward_meta(*args: Any) -> tuple[Tensor, ...]:
+    inputs, feat = (args[0], *args[_MATRIX:_TENSORS]), args[_MATRIX]
+    real = native.real_dtype(feat.dtype)
+    dtypes = real, *[feat.dtype if "nodes" in spec.axes else real for spec in SPECS]
+    return tuple(
+        feat.new_empty(tensor.shape, dtype=dtype) if want else feat.new_empty(0)
+        for tensor, dtype, want in zip(inputs, dtypes, args[-1], strict=True)
+    )
+
+
+def _stack_autograd(*args: Any) -> Tensor:
+    matrix, tensors, settings = _parsed(args)
+    if needs_grad(args[0], *tensors):
+        return _Fused.apply(matrix, settings, args[0], *tensors)
+    return _forward_op(*args, "")[0]
+
+
+_forward_op = register(
+    f"stack_forward({_SCHEMA}, str saves) -> (Tensor, Tensor)", _forward_kernel, _forward_meta
+)
+_backward_op = register(
+    f"stack_backward({_SCHEMA}, str saves, {Matrix.SCHEMA.format('back_')}, Tensor? saved, "
+    f"Tensor out_grad, bool[] wanted) -> ({', '.join(['Tensor'] * (1 + len(SPECS)))})",
+    _backward_kernel,
+    _backward_meta,
+)
+_stack_op = register(
+    f"stack({_SCHEMA}) -> Tensor",
+    lambda *args: _forward_kernel(*args, "")[0],
+    lambda *args: _forward_meta(*args, "")[0],
+    _stack_autograd,
+)

@@ -1,0 +1,65 @@
+"""The general loop: what the layers mean, from single hops and torch's own ops.
+
+It serves whatever the fused route cannot, and is differentiable to any order.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..activations import as_function
+from ..graph import Matrix
+from ..runtime.plan import SPECS, Settings, Tensors
+from .dropout import dropped
+from .hop import hop
+from .polynomial import clenshaw
+
+# φ(P(A) X W + bias) for one layer, which has no seeds.
+Layer = Callable[[Matrix | None, Tensors, Settings], Tensor]
+
+
+def split_layers(tensors: Tensors, layers: int, length: int | None = None) -> list[Tensors]:
+    """The tensors of each run of `length` layers, or of each layer without the axis for them."""
+    count = math.ceil(layers / (length or 1))
+    columns: list[Sequence[Tensor | None]] = []
+    for spec, tensor in zip(SPECS, tensors, strict=True):
+        if tensor is None or spec.axes[0] != "layers" or tensor.dim() < len(spec.axes):
+            columns.append([tensor] * count)
+        elif tensor.shape[0] == 1:
+            columns.append([tensor if length else tensor[0]] * count)
+        elif tensor.shape[0] == layers:
+            columns.append(tensor.split(length) if length else tensor.unbind())
+        else:
+            raise ValueError(f"{spec.name} must have 1 or {layers} slices, got {tensor.shape[0]}")
+    return [Tensors(*row) for row in zip(*columns, strict=True)]  # type: ignore[arg-type]
+
+
+def plain_layer(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:
+    """`feat` is (cols, in). Only a square matrix may come with `coeffs`."""
+    feat, weight, coeffs, bias = tensors.feat, tensors.weight, tensors.coeffs, tensors.bias
+    bias = None if bias is None else bias.to(feat.dtype)
+    if weight is not None and matrix is None and coeffs is None:
+        feat, bias = torch.nn.functional.linear(feat, weight.to(feat.dtype).T, bias), None
+    elif weight is not None:
+        feat = feat @ weight.to(feat.dtype)
+    if coeffs is not None:
+        terms = [(theta * feat, 1.0) for theta in coeffs.unbind()]
+        feat = clenshaw(partial(hop, matrix), terms, settings.basis)  # type: ignore[arg-type]
+    elif matrix is not None:
+        feat = hop(matrix, feat)
+    return as_function(settings.activation)(feat if bias is None else feat + bias)
+
+
+def general_loop(
+    matrix: Matrix | None, tensors: Tensors, settings: Settings, layer: Layer = plain_layer
+) -> Tensor:
+    """`layer` computes each layer as far as its activation."""
+    feat, one = tensors.feat, Settings(1, settings.basis, settings.activation)
+    for own in split_layers(tensors, settings.layers):
+        feat = layer(matrix, Tensors(feat, own.weight, own.coeffs, own.bias), one)
+        if own.seeds is not None:
+            feat = dropped(feat, own.seeds, own.row_ids, settings.dropout)
+    return feat

@@ -1,0 +1,63 @@
+"""Renumbers the nodes inside a deep stack, so that neighbours share cache and thread."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..graph.matrix import Matrix, Renumbered
+from ..runtime import native
+from ..runtime.modes import is_compiling, needs_grad
+from ..runtime.plan import SPECS, Settings, Tensors
+from .hop import hop
+
+# Fewer hops, or fewer bytes over all of them, do not repay the two permutations.
+_FEWEST_HOPS = 16
+_FEWEST_BYTES = 1 << 22
+# Costs, in the time that it takes to gather one number.
+_PRODUCT, _ELEMENTWISE = 1 / 8, 8
+_SEARCH_PER_ENTRY, _SEARCH_PER_NODE = 400, 2000
+# A call seeks a numbering only if it takes this many times as long as the search.
+_MARGIN = 5
+
+
+def numbering_for(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Renumbered | None:
+    """The numbering to run a fused stack in, or None for the caller's own.
+
+    Gradients are rounded differently in another numbering, so with them the call alone decides.
+    Outputs have the same bits in any, so without gradients earlier calls count too.
+    """
+    feat, coeffs = tensors.feat, tensors.coeffs
+    if matrix is None or not matrix.pattern.trusted or native.runs_cuda(feat.device):
+        return None
+    pattern, (nodes, width) = matrix.pattern, feat.shape
+    order = 1 if coeffs is None else coeffs.shape[-1] - 1
+    hops = settings.layers * order
+    if hops < _FEWEST_HOPS or hops * nodes * width * feat.element_size() < _FEWEST_BYTES:
+        return None
+    gathers = hops * (pattern.entries + nodes * _ELEMENTWISE) * width
+    products = settings.layers * nodes * width * width * _PRODUCT
+    cost = gathers + products
+    if needs_grad(matrix.value, *tensors):
+        cost = 2 * gathers + 3 * products
+    elif pattern.has_sought_numbering or is_compiling():
+        return pattern.numbering
+    else:
+        cost = pattern.inference_cost = pattern.inference_cost + cost
+    search = pattern.entries * _SEARCH_PER_ENTRY + nodes * _SEARCH_PER_NODE
+    return pattern.renumbered() if cost >= _MARGIN * search else None
+
+
+def in_numbering(
+    numbering: Renumbered, matrix: Matrix, tensors: Tensors
+) -> tuple[Matrix, Tensors, Callable[[Tensor], Tensor]]:
+    """The same call in that numbering, and the function that takes its output back."""
+    permutation = numbering.permutations[matrix.value.dtype]
+    moved = [
+        hop(permutation, tensor) if tensor is not None and spec.axes[0] == "nodes" else tensor
+        for spec, tensor in zip(SPECS, tensors, strict=True)
+    ]
+    tensors = Tensors(*moved)  # type: ignore[arg-type]
+    if tensors.seeds is not None:
+        tensors = tensors._replace(row_ids=numbering.row_ids)
+    matrix = matrix.form("renumbered", numbering.entries)
+    return matrix, tensors, lambda out: hop(permutation.transposed(), out)

@@ -1,0 +1,149 @@
+"""The one place that chooses between the fused route and the general loop."""
+
+import math
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from ..activations import Activation, as_function, fused_name
+from ..graph import Matrix
+from ..runtime import native
+from ..runtime.modes import autocast_dtype, needs_single_hops
+from ..runtime.plan import Settings, Tensors
+from . import fused
+from .dropout import draw_seeds
+from .general import general_loop, plain_layer, split_layers
+from .numbering import in_numbering, numbering_for
+
+
+def run_layers(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:
+    """`settings.layers` times X ← dropout(φ(P(A) X W + bias)), for `feat` (cols, ..., in).
+
+    Without a matrix, P(A) is I. The caller has checked that feat fits the matrix and the weight.
+    """
+    if tensors.weight is not None and (feat := for_product(tensors.feat)) is not tensors.feat:
+        tensors = tensors._replace(feat=feat)
+    if (name := fused_name(settings.activation)) and name is not settings.activation:
+        settings = settings._replace(activation=name)
+    if settings.dropout:
+        tensors = tensors._replace(seeds=draw_seeds(settings.layers, tensors.feat.device))
+    if settings.checkpoint and (needs_single_hops() or not torch.is_grad_enabled()):
+        settings = settings._replace(checkpoint=False)
+    fuses = name is not None and _fuses(matrix, tensors, settings)
+    if not (fuses or settings.checkpoint):
+        return general_loop(matrix, tensors, settings, _in_parts)
+
+    numbering = numbering_for(matrix, tensors, settings) if fuses and settings.layers > 1 else None
+    if numbering is not None and matrix is not None:
+        matrix, tensors, restore = in_numbering(numbering, matrix, tensors)
+    value, feat = _learned_value(matrix), tensors.feat
+    if not settings.checkpoint:
+        feat = fused.entry(value, tensors)(matrix, settings, value, *tensors)
+    else:
+        # Keeping the input of every √(layers / 2)-th layer needs the least memory.
+        length = math.ceil(math.sqrt(settings.layers / 2))
+        for index, part in enumerate(split_layers(tensors, settings.layers, length)):
+            part = part._replace(feat=feat)
+            few = settings._replace(layers=min(length, settings.layers - index * length))
+            if fuses:
+                feat = fused.entry(value, part)(matrix, few, value, *part)
+            else:
+                feat = torch.utils.checkpoint.checkpoint(
+                    general_loop, matrix, part, few, _in_parts, use_reentrant=False
+                )
+    return feat if numbering is None else restore(feat)
+
+
+def _learned_value(matrix: Matrix | None) -> Tensor | None:
+    return None if matrix is None or matrix.is_constant else matrix.value
+
+
+def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
+    """Whether one native call can take all of this, and is the fastest way to."""
+    feat, weight = tensors.feat, tensors.weight
+    if needs_single_hops() or feat.dim() != 2 or not (matrix is None or matrix.pattern.is_square):
+        return False
+    if weight is None:
+        return True
+    if not native.fuses_product(feat.device, *weight.shape[-2:]):
+        return False
+    if settings.layers > 1:
+        return True
+    if matrix is None:
+        return not _is_for_blas(feat, weight)
+    return not aggregates_first(matrix, feat, weight.shape[-1], tensors.coeffs)
+
+
+def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:
+    """One layer of the general loop, in the largest parts that fuse."""
+    feat, weight, coeffs, bias = tensors.feat, tensors.weight, tensors.coeffs, tensors.bias
+    linear = Settings(basis=settings.basis)
+    if not isinstance(settings.activation, str):
+        return as_function(settings.activation)(_in_parts(matrix, tensors, linear))
+    if _fuses(matrix, tensors, settings):
+        value = _learned_value(matrix)
+        return fused.entry(value, tensors)(matrix, settings, value, *tensors)
+    if matrix is not None and weight is not None:
+        if aggregates_first(matrix, feat, weight.shape[-1], coeffs):
+            feat = _in_parts(matrix, Tensors(feat, coeffs=coeffs), linear)
+            return _in_parts(None, Tensors(feat, weight, bias=bias), settings)
+        feat = _in_parts(None, Tensors(feat, weight), linear)
+        return _in_parts(matrix, Tensors(feat, None, coeffs, bias), settings)
+    if feat.dim() == 2:
+        return plain_layer(matrix, tensors, settings)
+    # To a product the middle axes are more rows, and to a hop more columns.
+    if weight is not None:
+        rows = feat.reshape(math.prod(feat.shape[:-1]), feat.shape[-1])
+        out = _in_parts(None, Tensors(rows, weight, coeffs, bias), settings)
+        return out.view(*feat.shape[:-1], weight.shape[-1])
+    bias = None if bias is None else bias.expand(feat.shape[1:]).reshape(-1)
+    out = _in_parts(matrix, Tensors(as_matrix(feat), None, coeffs, bias), settings)
+    return out.view(out.shape[0], *feat.shape[1:])
+
+
+def _is_for_blas(feat: Tensor, weight: Tensor) -> bool:
+    """Torch's product wins on a GPU, and without AVX-512 on a weight far beyond the cache."""
+    is_large = feat.dtype.itemsize > 2 and min(weight.shape[-2:]) >= 512
+    return native.runs_cuda(feat.device) or (is_large and native.instruction_set != "avx512")
+
+
+def aggregates_first(
+    matrix: Matrix, feat: Tensor, width: int, coeffs: Tensor | None = None, ties: bool = False
+) -> bool:
+    """Whether (P(A) X) W is cheaper than P(A) (X W). A gathered number costs about 20 products.
+
+    Backward repeats the hops, unless they come first and neither X nor P(A) is learned.
+    """
+    in_width = feat.shape[-1]
+    learned = feat.requires_grad or matrix.value.requires_grad
+    learned = learned or (coeffs is not None and coeffs.requires_grad)
+    saving = (width if learned or not torch.is_grad_enabled() else 2 * width) - in_width
+    if not matrix.pattern.is_square:
+        gathers = 20 * (matrix.pattern.entries + matrix.rows) * saving
+        saving = gathers + (matrix.cols - matrix.rows) * in_width * width
+    return saving >= 0 if ties else saving > 0
+
+
+def dense(
+    feat: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation = None
+) -> Tensor:
+    """φ(feat · weight + bias), for `feat` (..., in) and `weight` (in, out)."""
+    return run_layers(None, Tensors(feat, weight, bias=bias), Settings(activation=activation))
+
+
+def dropout(feat: Tensor, rate: float) -> Tensor:
+    """Dropout with the kernels' masks, which cost no draw for each number and are never stored."""
+    if not rate:
+        return feat
+    return run_layers(None, Tensors(as_matrix(feat)), Settings(dropout=rate)).view(feat.shape)
+
+
+def for_product(feat: Tensor) -> Tensor:
+    """`feat` in the dtype that autocast would multiply it in."""
+    dtype = autocast_dtype(feat)
+    return feat if dtype is None or feat.dtype == torch.float64 else feat.to(dtype)
+
+
+def as_matrix(feat: Tensor) -> Tensor:
+    return feat if feat.dim() == 2 else feat.reshape(feat.shape[0], math.prod(feat.shape[1:]))

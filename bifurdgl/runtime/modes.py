@@ -1,0 +1,124 @@
+"""The modes that torch may be in, asked about in one way on every supported version."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import private
+from .private import is_compiling, is_transforming
+
+# It crashes on DGL's index object, and on building a matrix.
+OLD_COMPILER = torch.__version__ < "2.4"
+_NEW_AUTOCAST = hasattr(torch, "get_autocast_dtype")
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode expects to see every op."""
+    return bool(
+        is_compiling()
+        or private.count_dispatch_modes()
+        or private.is_jit_tracing()
+        or private.is_tracing_before_dispatch()
+    )
+
+
+def is_tracing() -> bool:
+    """Whether tensors stand for ones that come later, with no way to leave the trace to look."""
+    if is_compiling():
+        return _is_exporting()
+    return private.is_jit_tracing() or private.has_tracing_mode()
+
+
+def can_bypass_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether nothing watches the ops, and each tensor's memory holds its values as they are."""
+    if is_watched():
+        return False
+    for t in tensors:
+        if t is not None and (
+            type(t) not in _ORDINARY_TYPES
+            or not private.has_storage(t)
+            or private.is_lazy_zero(t)
+            or t.is_neg()
+        ):
+            return False
+    return True
+
+
+def needs_single_hops() -> bool:
+    """Whether a function transform or forward-mode AD is on. The fused route supports neither."""
+    return is_transforming() or private.has_dual_level()
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may look at the values: not in a trace, under vmap or in a CUDA graph."""
+    if is_compiling() or is_transforming() or is_tracing():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a product on the tensor's device, or None while it is off."""
+    if _NEW_AUTOCAST:
+        kind = "cuda" if tensor.is_cuda else "cpu"
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    if tensor.is_cuda:
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+
+
+def allows_tf32() -> bool:
+    """Whether torch's own float32 products on CUDA may round their operands to TF32."""
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading the older switch raises once the newer one has been set.
+    precision = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
+def lasting_tensors() -> AbstractContextManager[None]:
+    """Makes tensors that can be kept: real ones, tied to no trace, transform or inference mode."""
+    plain = not (is_watched() or is_transforming() or torch.is_inference_mode_enabled())
+    return nullcontext() if plain else _outside_modes()
+
+
+@contextmanager
+def _outside_modes() -> Iterator[None]:
+    enabled = torch.is_grad_enabled()  # leaving inference mode would turn it on
+    with private.without_modes(), torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield
+
+
+def refuses_lasting_tensors() -> bool:
+    """Whether a fake mode is on that takes a real tensor only through `as_literal`."""
+    return not is_compiling() and private.count_dispatch_modes() and private.refuses_real_tensors()
+
+
+def as_literal(value: Any) -> Any:
+    """A lasting tensor as `torch.tensor` would bring it into a trace. Other values pass through."""
+    return torch.ops.aten.lift_fresh_copy(value) if type(value) is Tensor else value
+
+
+@functools.lru_cache(maxsize=1024)
+def _uploaded(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with lasting_tensors():
+        return torch.tensor(values, dtype=dtype, device=device)
+
+
+def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`values` as a read-only tensor, uploaded once, as a copy to a GPU would wait for it."""
+    if is_watched() and (is_compiling() or is_tracing()):
+        return torch.tensor(values, dtype=dtype, device=device)
+    return _uploaded(values, dtype, device)

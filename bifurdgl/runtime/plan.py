@@ -1,0 +1,227 @@
+"""The arguments of the fused stack, and the plan that runs it in one native call each way.
+
+`Tensors` and `Settings` are the only lists of those arguments. The ops' schemas, the checks, the
+gradients' buffers, the slicing by layer and the renumbering are all derived from them.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+
+from ..checks import FLOAT_DTYPES, check_choice, check_int, check_number, check_tensor
+from . import native, workspace
+
+
+class Tensors(NamedTuple):
+    """`layers` times X ← dropout(φ(P(A) X W + bias)). Each name is a field of csrc/calls.h too.
+
+    Each has its axes, and its dtype unless that is a floating one. The axis "layers" has length 1
+    when they share the tensor, and a single layer may leave it out.
+    """
+
+    feat: Annotated[Tensor, "nodes in_width"]
+    weight: Annotated[Tensor | None, "layers in_width width"] = None  # several layers need it
+    coeffs: Annotated[Tensor | None, "layers terms"] = None  # without them, P(A) is A
+    bias: Annotated[Tensor | None, "layers width"] = None
+    seeds: Annotated[Tensor | None, "layers", torch.int64] = None  # of the dropout masks
+    row_ids: Annotated[Tensor | None, "nodes", torch.int32] = None  # the caller's, if renumbered
+
+
+class Settings(NamedTuple):
+    layers: int = 1
+    basis: str = "monomial"
+    activation: Any = "none"  # the general loop also takes a callable
+    dropout: float = 0.0
+    checkpoint: bool = False  # backward recomputes what forward would have saved
+
+
+class Spec(NamedTuple):
+    name: str
+    axes: tuple[str, ...]
+    dtype: torch.dtype | None = None
+
+
+SPECS = tuple(
+    Spec(name, tuple(hint.__metadata__[0].split()), *hint.__metadata__[1:])
+    for name, hint in get_type_hints(Tensors, include_extras=True).items()
+)
+_BY_NODE = [i for i, spec in enumerate(SPECS) if "nodes" in spec.axes]
+_PARAMETERS = [i for i in range(len(SPECS)) if i not in _BY_NODE]
+Description = tuple[torch.Size, torch.dtype, torch.device] | None
+
+
+def plan_for(matrix: object | None, tensors: Tensors, settings: Settings) -> "Plan":
+    feat, parameters = tensors.feat, [tensors[i] for i in _PARAMETERS]
+    described = [None if t is None else (t.shape, t.dtype, t.device) for t in parameters]
+    return _plan(settings, matrix is not None, feat.shape[1], feat.dtype, feat.device, *described)
+
+
+class Plan:
+    """The checked calls for one set of settings, widths and dtypes, on a graph of any size.
+
+    A `matrix` is the fields of a square `Csr` with a row for each of feat's, or None for P(A) = I.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        has_matrix: bool,
+        in_width: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        *described: Description,
+    ) -> None:
+        self.layers, self.dtype, self.device = check_int("layers", settings.layers, 1), dtype, device
+        check_choice("feat's dtype", dtype, FLOAT_DTYPES)
+        check_choice("basis", settings.basis, native.BASES)
+        check_choice("activation", settings.activation, native.ACTIVATIONS)
+        self.real = native.real_dtype(dtype)
+        self.sizes = {"in_width": in_width}
+        given = {SPECS[i]: d for i, d in zip(_PARAMETERS, described, strict=True) if d}
+        names = {spec.name for spec in given}
+        if self.layers > 1 or "weight" not in names:
+            self.sizes["width"] = in_width
+        strides = {spec.name: self._checked_stride(spec, *given[spec]) for spec in given}
+        self.width = self.sizes["width"]
+        order = check_int("the number of coeffs", self.sizes.get("terms", 1 + has_matrix), 1) - 1
+        if order and not has_matrix:
+            raise ValueError(f"the matrix must be given for order {order}, got None")
+        self.order, self.has_weight = order, "weight" in names
+        if self.layers > 1 and not self.has_weight:
+            raise ValueError(f"weight must be given for {self.layers} layers, got None")
+        if self.has_weight and not native.fuses_product(device, in_width, self.width):
+            raise ValueError(
+                f"weight must have widths that {device} can fuse, got {in_width} and {self.width}"
+            )
+        stack: dict[str, Any] = {
+            "dtype": native.DTYPES[dtype],
+            "basis": native.BASES[settings.basis],
+            "activation": native.ACTIVATIONS[settings.activation],
+            "dropout": check_number("dropout", settings.dropout, 0, 1),
+        }
+        stack |= {"layers": self.layers, "order": order, "in_width": in_width, "width": self.width}
+        stack |= {name: {"stride": stride} for name, stride in strides.items()}
+        self._shared = [name for name, stride in strides.items() if self.layers > 1 and not stride]
+        self._forward = native.extension.ForwardCall(stack=stack)
+        self._backward = native.extension.BackwardCall(stack=stack)
+
+    def _checked_stride(
+        self, spec: Spec, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    ) -> int:
+        """How far apart the layers' slices of a parameter are. Learns the sizes of its axes."""
+        axes = spec.axes[1:]
+        slices = shape[: len(shape) - len(axes)]
+        if len(shape) < len(axes) or slices not in ((), (1,), (self.layers,)):
+            raise ValueError(
+                f"{spec.name} must have shape (1 or {self.layers}, {', '.join(axes)}), "
+                f"got {tuple(shape)}"
+            )
+        one = shape[len(slices) :]
+        wanted = [self.sizes.setdefault(*pair) for pair in zip(axes, one, strict=True)]
+        dtypes = (spec.dtype,) if spec.dtype else FLOAT_DTYPES
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        check_tensor(spec.name, like, (*slices, *wanted), dtypes)
+        if device != self.device:
+            raise ValueError(f"{spec.name} must be on device {self.device}, got {device}")
+        return one.numel() if slices.numel() > 1 else 0
+
+    def _square(self, matrix: dict[str, Any] | None, nodes: int) -> dict[str, Any]:
+        if matrix is None or not self.order:
+            return {"rows": nodes, "cols": nodes}
+        if not matrix["rows"] == matrix["cols"] == nodes:
+            raise ValueError(
+                f"the matrix must have {nodes} rows and columns, "
+                f"got {matrix['rows']} and {matrix['cols']}"
+            )
+        return matrix
+
+    def _stack(self, matrix: dict[str, Any] | None, tensors: Tensors, work: int) -> dict[str, Any]:
+        nodes = tensors.feat.shape[0]
+        stack: dict[str, Any] = {"matrix": self._square(matrix, nodes)}
+        for (name, axes, dtype), tensor in zip(SPECS, tensors, strict=True):
+            if tensor is None:
+                continue
+            if "nodes" not in axes:
+                if not dtype and tensor.dtype != self.real:
+                    tensor = tensor.to(self.real)
+            elif name != "feat":
+                shape = tuple([self.sizes.get(axis, nodes) for axis in axes])
+                check_tensor(name, tensor, shape, (dtype or self.dtype,), self.device)
+            stack[name] = tensor.contiguous()
+        if work:
+            stack["work"] = workspace.empty((work * nodes * self.width,), self.dtype, self.device)
+        return stack
+
+    @staticmethod
+    def _addresses(saved: Tensor, names: Sequence[str]) -> dict[str, int]:
+        start, step = saved.data_ptr(), saved.nbytes // len(names)
+        return {name: start + i * step for i, name in enumerate(names)}
+
+    def forward(
+        self, matrix: dict[str, Any] | None, tensors: Tensors, saves: Sequence[str] = ()
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and in one buffer the arrays that `saves` names."""
+        holds_projected = self.has_weight and "projected" not in saves
+        work = native.extension.forward_work_buffers(self.order, holds_projected)
+        stack, nodes, saved = self._stack(matrix, tensors, work), tensors.feat.shape[0], None
+        if saves:
+            shape = len(saves) * self.layers, nodes, self.width
+            saved = workspace.empty(shape, self.dtype, self.device)
+            stack |= self._addresses(saved, saves)
+        out = torch.empty(nodes, self.width, dtype=self.dtype, device=self.device)
+        if nodes and self.width:
+            native.entry("forward", self.device)(self._forward, {"stack": stack, "out": out})
+        return out, saved
+
+    def backward(
+        self,
+        matrix: dict[str, Any] | None,
+        transposed: dict[str, Any] | None,
+        tensors: Tensors,
+        saves: Sequence[str],
+        saved: Tensor | None,
+        out_grad: Tensor,
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The `wanted` gradients, of the matrix's values and then of each of `tensors`."""
+        by_value = wanted[0] and self.order > 0
+        work = native.extension.backward_work_buffers(self.order, by_value)
+        stack = self._stack(transposed, tensors, work)
+        if saved is not None:
+            stack |= self._addresses(saved, saves)
+        call: dict[str, Any] = {"stack": stack, "out_grad": out_grad.contiguous()}
+        grads: list[Tensor | None] = [None] * len(wanted)
+        runs = out_grad.numel() > 0
+        allocate = torch.empty_like if runs else torch.zeros_like
+        if matrix is not None and wanted[0]:
+            grads[0] = (allocate if by_value else torch.zeros_like)(matrix["value"])
+            call["forward_matrix"] = self._square(matrix, out_grad.shape[0])
+            call["value_grad"] = grads[0] if by_value else None
+        for i, name in enumerate(Tensors._fields, 1):
+            if wanted[i]:
+                like = stack[name]
+                if name in self._shared:
+                    like = like.new_empty(self.layers, like.numel())
+                grads[i] = call[name + "_grad"] = allocate(like)
+        if runs:
+            native.entry("backward", self.device)(self._backward, call)
+        for name in self._shared:
+            if wanted[i := Tensors._fields.index(name) + 1]:
+                grads[i] = call[name + "_grad"].sum(0).view_as(stack[name])
+        return grads
+
+
+_plan = functools.lru_cache(maxsize=1024)(Plan)
+
+
+def is_linear(tensors: Tensors, settings: Settings) -> bool:
+    return settings.layers == 1 and settings.activation == "none" and tensors.seeds is None
+
+
+def saved_fields(tensors: Tensors, settings: Settings, learns_filter: bool) -> tuple[str, ...]:
+    """The arrays, each (layers, nodes, width), that backward needs from forward."""
+    pre = () if is_linear(tensors, settings) else ("pre",)
+    return (*pre, "projected") if learns_filter and tensors.weight is not None else pre
