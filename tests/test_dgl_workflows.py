@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from internals import native_teams
 from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
 from samples import assert_matches_reference
 
@@ -193,7 +194,9 @@ def test_forked_workers_aggregate_after_their_parent_has(dgl, threads):
         return poly_aggregate(graph, feat, [0.2, 0.3, 0.5])
 
     feats = list(torch.randn(4, 1500, 64))
-    expected = [smooth(feat) for feat in feats]
+    with native_teams() as teams:
+        expected = [smooth(feat) for feat in feats]
+    assert teams[-1] == 2, "the parent must hold a pool of threads when it forks"
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
     loader = torch.utils.data.DataLoader(feats, None, collate_fn=smooth, **options)
     torch.testing.assert_close(list(loader), expected)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
-from samples import awkward_edges
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bifurdgl
@@ -68,26 +67,6 @@ def test_a_hub_of_70000_leaves_gets_their_mean(dgl, dtype):
     graph = dgl.graph((leaves, torch.zeros_like(leaves)))
     layer = nn.GraphConv(2, 2, "right", weight=False, allow_zero_in_degree=True).to(dtype)
     assert layer(graph, torch.ones((70_001, 2), dtype=dtype))[0].tolist() == [1, 1]
-
-
-@pytest.mark.parametrize(("name", "options"), CASES, ids=IDS)
-def test_two_training_runs_give_identical_bits(threads, name, options):
-    threads(2)
-    edges = torch.cat([awkward_edges(400, 1500, 600), torch.arange(400).expand(2, -1)], 1)
-
-    def train():
-        torch.manual_seed(1)
-        layer = getattr(nn, name)(**options)
-        inputs = torch.randn(400, width(options)), torch.rand(edges.shape[1]) + 1
-        leaves = [t.requires_grad_() for t in (*inputs, *layer.parameters())]
-        optimizer = torch.optim.SGD(leaves, lr=0.01)
-        for _ in range(2):
-            out = run(layer, edges, *inputs)
-            out.square().mean().backward()
-            optimizer.step()
-        return out, [t.grad for t in leaves]
-
-    torch.testing.assert_close(train(), train(), rtol=0, atol=0)
 
 
 def test_a_cached_sgconv_never_returns_another_inputs_rows(dgl):

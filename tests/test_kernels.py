@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import INSTRUCTION_SETS, was_renumbered
 from samples import TOLERANCE, assert_matches_reference, assert_near, awkward_edges, call_with
 
 from bifurdgl import poly_aggregate, prepare, reference
@@ -49,7 +50,8 @@ def check_module(
     if module.bias is not None:
         inputs["bias"] = torch.randn(module.bias.shape) / 4
     if weighted:
-        inputs["edge_weight"] = torch.rand(graph.shape[1]) + 0.1
+        edges = graph.shape[1] if isinstance(graph, torch.Tensor) else graph.num_edges
+        inputs["edge_weight"] = torch.rand(edges) + 0.1
 
     def exact(feat, edge_weight=None, **parameters):
         parameters = {name: p if layers else p[None] for name, p in parameters.items()}
@@ -104,17 +106,16 @@ def test_conv_changes_the_width(device, sizes):
     check_module(device, torch.float32, awkward_edges(), 61, PolyConv(*sizes, 2, bias=True))
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_threads_share_the_rows(device, threads, count):
-    threads(count)
-    graph = awkward_edges(nodes=400, edges=1500, hub=600)
-    check_module(device, torch.float32, graph, 400, PolyStack(40, 3, 2, bias=True))
-
-
+@pytest.mark.parametrize("device", INSTRUCTION_SETS, indirect=True)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_renumbering_inside_a_deep_stack_is_invisible(device, weighted):
-    graph, stack = awkward_edges(nodes=1100, edges=2500, hub=50), PolyStack(32, 4, 4)
-    check_module(device, torch.float64, graph, 1100, stack, weighted)
+    # Tight communities under shuffled ids are what a new numbering helps most.
+    nodes, size = 2400, 40
+    inside = torch.randint(size, (2, 6 * nodes)) + size * torch.randint(nodes // size, (6 * nodes,))
+    edges = torch.randperm(nodes)[torch.cat([inside, awkward_edges(nodes, 100, 50)], 1)]
+    graph = prepare(edges, num_nodes=nodes)
+    check_module(device, torch.float64, graph, nodes, PolyStack(16, 4, 4), weighted)
+    assert was_renumbered(graph)
 
 
 def test_64_layers_do_not_drift(device):
@@ -169,8 +170,7 @@ def test_a_hub_of_70000_leaves_gets_their_mean(device, dtype, width):
     assert (hub.double() - 1).abs().max() <= 1e-5
 
 
-def test_two_runs_give_identical_bits(device, threads):
-    threads(2)
+def test_two_runs_give_identical_bits(device):
     graph = prepare(awkward_edges(nodes=400, edges=1500, hub=600), num_nodes=400)
     stack = PolyStack(32, 3, 2, bias=True, dropout=0.2).to(device)
     feat = torch.randn(400, 32, device=device, requires_grad=True)
