@@ -1,6 +1,5 @@
 """Each drop-in against the DGL layer of the same name, with shared weights."""
 
-import copy
 import inspect
 import pickle
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
-from samples import TOLERANCE, assert_matches_reference, assert_near
+from samples import TOLERANCE, assert_as_near_as_stock, assert_matches_reference, assert_near
 
 import bifurdgl
 from bifurdgl import nn
@@ -143,26 +142,24 @@ def test_graphs_without_edges(dgl, name, options, nodes):
 
 
 @each_case
-def test_autocast_with_single_precision_edge_weights(graph, name, options):
-    layer = getattr(nn, name)(**options)
+def test_autocast_with_single_precision_edge_weights(dgl, graph, name, options):
+    ours, theirs = pair(dgl, name, options)
     inputs = [torch.randn(NODES, width(options)), torch.rand(graph.num_edges()) + 0.1]
-    exact = copy.deepcopy(layer).double()
-    leaves, exact_leaves = (
-        [t.to(dtype).detach().requires_grad_() for t in inputs]
-        for dtype in (torch.float32, torch.float64)
-    )
-    with torch.autocast("cpu", dtype=torch.bfloat16):
-        out = run(layer, graph, *leaves)
-    expected = run(exact, graph, *exact_leaves)
+
+    def results(layer, dtype):
+        tensors = [*inputs, *(p for _, p in sorted(layer.named_parameters()))]
+        leaves = [t.detach().to(dtype).requires_grad_() for t in tensors]
+        # In DGL's run, the copies stand for autocast's casts.
+        feat, edge_weight, *values = (leaf.clone() for leaf in leaves)
+        parameters = dict(zip(sorted(dict(layer.named_parameters())), values, strict=True))
+        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=layer is ours):
+            out = run(layer, graph, feat, edge_weight, **parameters)
+        return out, *torch.autograd.grad(out.sum(), leaves, allow_unused=True)
+
+    out, *grads = results(ours, torch.float32)
     assert out.dtype == (torch.float32 if name == "APPNPConv" else torch.bfloat16)
-    assert_near(out, expected, TOLERANCE[torch.bfloat16])
-    out.sum().backward()
-    expected.sum().backward()
-    tensors = [*leaves, *layer.parameters()], [*exact_leaves, *exact.parameters()]
-    for mine, theirs in zip(*tensors, strict=True):
-        if theirs.grad is not None:
-            assert mine.grad.dtype == torch.float32
-            assert_near(mine.grad, theirs.grad, TOLERANCE[torch.bfloat16], floor=1.0)
+    assert {grad.dtype for grad in grads if grad is not None} == {torch.float32}
+    assert_as_near_as_stock([out, *grads], partial(results, theirs, torch.float64), torch.bfloat16)
 
 
 @pytest.mark.parametrize(("sizes", "channels"), [((6, 3), 3), ((3, 6), 3), ((4, 4), 4)])

@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import TOLERANCE, assert_near
+from samples import TOLERANCE, assert_as_near_as_stock, assert_near
 from scipy import linalg, special, stats
 
-from bifurdgl import bases, filters, poly_aggregate
+from bifurdgl import bases, filters, poly_aggregate, reference
 from bifurdgl.nn import PolyConv, PolyStack
 
 ORACLES = {
@@ -81,7 +81,10 @@ def test_half_precision_modules(basis, dtype):
     out = stack(GRAPH, feat)
     out.sum().backward()
     assert out.dtype == stack.coeffs.grad.dtype == dtype
-    assert_near(out, stack.double()(GRAPH, feat.double()), TOLERANCE[dtype])
+    tensors = [t.double() for t in (feat, stack.weight, stack.coeffs)]
+    assert_as_near_as_stock(
+        [out], lambda: [reference.poly_stack(GRAPH, *tensors, basis=basis)], dtype
+    )
 
 
 def test_autocast_does_not_round_the_conversion():

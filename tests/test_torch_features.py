@@ -1,12 +1,13 @@
 """Higher derivatives, function transforms, compilation, autocast, inference mode and threads."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
-from samples import TOLERANCE, assert_near
+from samples import assert_as_near_as_stock
 from torch.autograd import forward_ad
 
 from bifurdgl import csr, nn, poly_aggregate, prepare, reference
@@ -208,8 +209,19 @@ def test_autocast(name, options, weighted):
     casting = torch.autocast("cpu", dtype=torch.bfloat16)(call)
     actual = value_and_grads(casting, layer, *inputs)
     assert [t.dtype for t in actual] == [torch.bfloat16] + [torch.float32] * (len(actual) - 1)
-    for got, expected in zip(actual, value_and_grads(call, layer, *inputs), strict=True):
-        assert_near(got, expected, TOLERANCE[torch.bfloat16], floor=1.0)
+    exact = copy.deepcopy(layer).double()
+
+    def plain(feat, edge_weight=None):
+        # The copies stand for autocast's casts.
+        tensors = {n: p.clone() for n, p in exact.named_parameters()}
+        tensors = {n: p if name == "PolyStack" else p[None] for n, p in tensors.items()}
+        settings = {"num_layers": options.get("num_layers"), "basis": exact.basis}
+        return reference.poly_stack(
+            EDGES, feat.clone(), edge_weight=edge_weight, **tensors, **settings
+        )
+
+    compute = partial(value_and_grads, plain, exact, *(t.double() for t in inputs))
+    assert_as_near_as_stock(actual, compute, torch.bfloat16)
 
 
 @each_layer
