@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import bifurdgl
 from bifurdgl import dominant_mode, filters, reference
 from bifurdgl.spectrum import ConvergenceError, Filter, Spectrum, lanczos
+from bifurdgl.spectrum import mode as mode_module
+from bifurdgl.spectrum.filter import random_like
 
 
 def both_ways(edges):
@@ -157,7 +159,7 @@ def test_many_filters_agree_with_one_at_a_time(norm):
         (chain(3), {"tol": 0}, "tol"),
         (chain(3), {"edge_weight": torch.ones(5)}, "edge_weight"),
         (chain(3), {"edge_weight": torch.tensor([1, math.inf])}, "finite"),
-        (both_ways(chain(9)), {"coeffs": [0, 1e300, 1e300], "norm": "none"}, "overflows"),
+        (both_ways(chain(9)), {"coeffs": [0, 1e308, 1e308], "norm": "none"}, "overflows"),
     ],
 )
 def test_bad_input(graph, options, message):
@@ -192,3 +194,90 @@ def test_a_mode_on_two_of_many_nodes_is_not_lost_in_rounding(slope):
     # A has the eigenvalue −1 once, on the one edge, and otherwise only 1.
     edges = torch.cat([both_ways(chain(2)), torch.arange(2, 200_000).repeat(2, 1)], 1)
     assert dominant_mode(edges, [10, -slope, -9]).value == pytest.approx(1 + slope, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("coeffs", "solves"), [((0.2, -0.9, 0.3), ["A"]), ((1, 0.1, -1), ["A", "P(A)"])]
+)
+def test_lanczos_runs_on_a_itself_unless_the_peak_is_inside(monkeypatch, coeffs, solves):
+    seen = []
+
+    def watched(*arguments):
+        seen.append("A" if isinstance(arguments[-1], Filter) else "P(A)")
+        return lanczos.lanczos(*arguments)
+
+    monkeypatch.setattr(mode_module, "lanczos", watched)
+    assert_dominant(both_ways(torch.randint(300, (2, 1200))), 300, coeffs)
+    assert seen == solves
+
+
+def chebconv_laplacian(matrix):
+    """ChebConv's first term is L − I when λ is 2."""
+    nodes = matrix.shape[0]
+    layer = bifurdgl.nn.ChebConv(nodes, nodes, 2, activation=None, bias=False).double()
+    identity = torch.eye(nodes, dtype=torch.float64)
+    layer.load_state_dict({"linear.weight": torch.cat([0 * identity, identity], 1)})
+    return (layer(matrix, identity, 2.0) + identity).detach().numpy()
+
+
+def stored(kind):
+    """A dense matrix whose rows are sources, and a sparse one that equals it."""
+    random = np.random.default_rng(0)
+    dense = 1.0 * (random.random((25, 25)) < 0.2)
+    dense[:, 3] = 0  # a node without in-edges
+    dense = dense * random.uniform(0.1, 5, dense.shape) if "weighted" in kind else dense
+    dense = dense + dense.T if "symmetric" in kind else dense
+    rows, columns = dense.nonzero()
+    if "zero" in kind:
+        rows, columns = np.append(rows, 0), np.append(columns, 3)
+    return dense, scipy.sparse.coo_matrix((dense[rows, columns], (rows, columns)), dense.shape)
+
+
+def dominant_real_part(dense):
+    values = np.linalg.eigvals(dense)
+    return values[np.abs(values).argmax()].real
+
+
+each_storage = pytest.mark.parametrize(
+    "kind", ["ones", "ones and a zero", "weighted", "weighted and symmetric"]
+)
+
+
+@each_storage
+def test_laplacian_lambda_max_takes_weighted_in_degrees(kind):
+    dense, matrix = stored(kind)
+    scale = np.where(dense.any(0), dense.sum(0), 1) ** -0.5
+    expected = dominant_real_part(np.eye(25) - scale[:, None] * dense.T * scale)
+    assert bifurdgl.laplacian_lambda_max(matrix) == pytest.approx([expected], rel=1e-4)
+
+
+@each_storage
+def test_laplacian_lambda_max_is_of_the_matrix_that_chebconv_uses(kind):
+    _, matrix = stored(kind)
+    expected = dominant_real_part(chebconv_laplacian(matrix))
+    assert bifurdgl.laplacian_lambda_max(matrix) == pytest.approx([expected], rel=1e-4)
+
+
+@pytest.mark.parametrize("coeffs", [(1, -1), (0.2, -0.9, 0.3)])
+def test_torchs_vector_operations_agree_with_blas(monkeypatch, coeffs):
+    graph = both_ways(torch.randint(300, (2, 900)))
+    with_blas = dominant_mode(graph, coeffs)
+    assert lanczos._Algebra.suiting(with_blas.vector).view is torch.Tensor.numpy
+    monkeypatch.setattr(lanczos, "_BLAS_NODES", 0)
+    assert lanczos._Algebra.suiting(with_blas.vector).view is not torch.Tensor.numpy
+    with_torch = dominant_mode(graph, coeffs)
+    assert with_torch.value == pytest.approx(with_blas.value, rel=1e-12)
+    torch.testing.assert_close(with_torch.vector, with_blas.vector)
+
+
+def test_a_mode_that_the_start_all_but_misses_still_gets_its_vector():
+    nodes = 22
+    start = random_like((nodes,), torch.device("cpu"))
+    columns = torch.randn(nodes, nodes, dtype=torch.float64)
+    columns[:, 0] -= (1 - 1e-4) * start * start.dot(columns[:, 0]) / start.dot(start)
+    vectors = torch.linalg.qr(columns)[0]
+    values = torch.tensor([1.05, *np.linspace(-0.9, 1, nodes - 1)])
+    dense = (vectors * values) @ vectors.T
+    mode = dominant_mode(scipy.sparse.csr_matrix((dense + dense.T).numpy() / 2), norm="none")
+    assert mode.value == pytest.approx(1.05)
+    assert abs(float(mode.vector @ vectors[:, 0])) == pytest.approx(1)

@@ -1,5 +1,6 @@
 """`dominant_mode`, and the choice of solver behind it."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -15,11 +16,11 @@ from ..checks import check_choice, check_number, check_tensor
 from ..csr import Csr, row_of_each_entry
 from ..graph import Graph, adjacency_of, is_dgl_graph
 from ..ops.matrix import NORMS, normalized, weighted
-from .filter import ConvergenceError, Filter, random_like, vector_product
-from .lanczos import lanczos, reaches
+from .filter import ConvergenceError, Filter, Product, random_like, vector_product
+from .lanczos import PeakInsideError, lanczos, reaches
 
-IDENTITY = Filter((0.0, 1.0))
-_SINGLE_NOISE = 5e7  # from `Filter.noise` to about four float32 roundings
+# Lanczos on A beats Lanczos on P(A) at these orders. A steeper P would need too many steps.
+_ORDERS_SOLVED_ON_A = range(2, 5)
 
 
 class Mode(NamedTuple):
@@ -28,6 +29,15 @@ class Mode(NamedTuple):
     value: float | complex
     vector: Tensor  # (N,), of unit length, with its largest entry positive
     residual: float  # ‖P(A) vector − value · vector‖
+
+
+def _length(vector: Tensor) -> float:
+    """The Euclidean norm, also where its square would leave float64's range."""
+    length = float(torch.linalg.vector_norm(vector))
+    if 1e-100 < length < 1e100:
+        return length
+    largest = float(vector.abs().max())
+    return largest * float((vector / largest).norm()) if 0 < largest < math.inf else largest
 
 
 class Spectrum:
@@ -83,18 +93,20 @@ class Spectrum:
 
     @cached_property
     def is_symmetric(self) -> bool:
-        """Whether every edge has its reverse: then yᵀ W x = xᵀ W y, and otherwise almost never."""
-        known = {} if self.is_weighted else self.adjacency.cache
-        if "is_symmetric" not in known:
-            x, y = self._start, random_like((self.nodes,), self.device, seed=1)
-            at_x, at_y = map(vector_product(self._weights, IDENTITY), (x, y))
-            known["is_symmetric"] = bool(abs(y @ at_x - x @ at_y) <= 1e-13 * y.norm() * at_x.norm())
-        return known["is_symmetric"]
+        """Whether every edge has its reverse: then W x = Wᵀ x, and otherwise almost never."""
+        x, weights = self._start, self._weights
+        if self.is_weighted:
+            # Each node is judged by its own edges, or heavy ones elsewhere would hide a difference.
+            gap = vector_product(weights)(x) - vector_product(weights, transposed=True)(x)
+            return bool((gap.abs() <= 1e-13 * self.degrees).all())
+        y = random_like((self.nodes,), self.device, seed=1)
+        at_x, at_y = map(vector_product(weights), (x, y))
+        return abs(float(y.dot(at_x) - x.dot(at_y))) <= 1e-13 * _length(y) * _length(at_x)
 
     @cached_property
     def degrees(self) -> Tensor:
         sizes = self._weights._replace(value=self._weights.value.abs())
-        return vector_product(sizes, IDENTITY)(torch.ones_like(self._start))
+        return vector_product(sizes)(torch.ones_like(self._start))
 
     @cached_property
     def _symmetric_form(self) -> Csr:
@@ -113,24 +125,35 @@ class Spectrum:
     def _growth(self) -> float:
         if self.norm != "none":
             return 1.0
-        return float(vector_product(self.matrix, IDENTITY)(self._start).norm() / self._start.norm())
+        return _length(vector_product(self.matrix)(self._start)) / _length(self._start)
+
+    @cached_property
+    def in_scipy(self) -> Any:
+        """A as a SciPy CSR matrix, with each entry stored once and none of them zero."""
+        from scipy.sparse import csr_matrix
+
+        arrays = self.matrix.value, self.matrix.col, self.matrix.rowptr
+        parts = tuple(array.detach().cpu().numpy() for array in arrays)
+        converted = csr_matrix(parts, (self.nodes, self.nodes), copy=True)
+        converted.sum_duplicates()
+        converted.eliminate_zeros()
+        return converted
 
     @cached_property
     def _directed(self) -> Any:
         from .directed import DirectedSpectrum
 
-        return DirectedSpectrum(self.matrix, self.tol)
+        return DirectedSpectrum(self.in_scipy, self.tol)
 
     def _solve(
         self, polynomial: Filter, with_vector: bool, tol: float
     ) -> tuple[float | complex, Any]:
-        noise = polynomial.noise(self._growth)
         if not self.is_symmetric:
             value, vector = self._directed.dominant(polynomial, with_vector)
             value = value.real if abs(value.imag) <= 1e-9 * abs(value) else value
             vector = torch.from_numpy(vector).to(self.device) if with_vector else None
-            return (value if abs(value) > noise else 0.0), vector
-        at_one = sum(polynomial.coeffs)
+            return value, vector
+        at_one, noise = sum(polynomial.coeffs), polynomial.noise(self._growth)
         if self.tops_at_one and at_one > noise and polynomial.peak(-1, 1) <= at_one + noise:
             value, vector = at_one, self.degrees.sqrt() if with_vector else None
         else:
@@ -143,18 +166,20 @@ class Spectrum:
     def _lanczos(
         self, polynomial: Filter, with_vector: bool, tol: float, noise: float
     ) -> tuple[float, Tensor | None]:
-        """In float32, whose hops take half the time, where its rounding is far below `tol`."""
-        matrix, start = self._symmetric_form, self._start
-        coarse_noise = noise * _SINGLE_NOISE
-        # The bounds on the noise keep squares within float32's range.
-        if self.norm != "none" and tol >= 1e-4 and 1e-12 < coarse_noise < 1:
-            product = vector_product(matrix._replace(value=matrix.value.float()), polynomial)
-            at_least = float(product(start.float()).norm() / start.norm())
-            if tol * at_least > 10 * coarse_noise:
-                with suppress(ConvergenceError):
-                    value, vector = lanczos(product, start.float(), tol, coarse_noise, with_vector)
-                    return value, None if vector is None else vector.double()
-        return lanczos(vector_product(matrix, polynomial), start, tol, noise, with_vector)
+        if self.norm != "none" and polynomial.order in _ORDERS_SOLVED_ON_A:
+            with suppress(PeakInsideError):
+                product = vector_product(self._symmetric_form)
+                end, vector = lanczos(product, self._start, tol, 1e-14, with_vector, polynomial)
+                value = polynomial.at(end)
+                return (value if abs(value) > noise else 0.0), vector
+        product, unit = self._of_unit_size(polynomial)
+        value, vector = lanczos(product, self._start, tol, noise / unit, with_vector)
+        return value * unit, vector
+
+    def _of_unit_size(self, polynomial: Filter) -> tuple[Product, float]:
+        """v ↦ P(A) v / unit, and a unit that keeps Lanczos' squares within float64's range."""
+        unit = 2.0 ** math.frexp(1e14 * polynomial.noise(self._growth))[1]
+        return vector_product(self._symmetric_form, polynomial.over(unit)), unit
 
     def value(self, polynomial: Filter) -> float | complex:
         """P(A)'s eigenvalue of largest magnitude."""
@@ -169,7 +194,7 @@ class Spectrum:
             if ends is not None:
                 # The true ends lie within `slack` outside these.
                 slack = max(map(abs, ends)) * self.tol / 10
-                at_end = float(np.abs(polynomial.series(np.array(ends))).max())
+                at_end = max(abs(polynomial.at(end)) for end in ends)
                 if 0 < polynomial.peak(ends[0] - slack, ends[1] + slack) <= at_end * (1 + self.tol):
                     radii[polynomial] = at_end
                     continue
@@ -180,8 +205,8 @@ class Spectrum:
         """A symmetric A's smallest and largest eigenvalue, within a tenth of `tol`."""
 
         def farthest_from(centre: float, tol: float) -> float:
-            product = vector_product(self._symmetric_form, Filter((-centre, 1.0)))
-            return centre + lanczos(product, self._start, tol, 1e-14 * abs(centre), False)[0]
+            shifted = Filter((-centre, 1.0))
+            return centre + self._lanczos(shifted, False, tol, 1e-14 * abs(centre))[0]
 
         first = 1.0 if self.tops_at_one else farthest_from(0, self.tol / 10)
         second = farthest_from(first, self.tol / 20)
@@ -194,18 +219,21 @@ class Spectrum:
         shifted, level = polynomial.plus(-value), 2 * abs(value)
         if self.tops_at_one and shifted.peak(-1, 1) < level * (1 - self.tol):
             return False
-        return reaches(vector_product(self._symmetric_form, shifted), self._start, level, self.tol)
+        product, unit = self._of_unit_size(shifted)
+        return reaches(product, self._start, level / unit, self.tol)
 
     def is_repeated(self, polynomial: Filter, mode: Mode, tol: float) -> bool:
         """Whether a symmetric P(A) has a second eigenvalue within `tol` of its dominant `mode`."""
-        product, vector = vector_product(self.matrix, polynomial), mode.vector
+        product, unit = self._of_unit_size(polynomial)
+        value = mode.value.real / unit
 
-        def without_mode(other: Tensor) -> Tensor:
-            return product(other).addcmul_(vector, vector.dot(other), value=-mode.value.real)
+        def without_mode(vector: Tensor, addend: Tensor | None = None, scale: float = 0) -> Tensor:
+            image = product(vector, addend, scale)
+            return image.addcmul_(mode.vector, mode.vector.dot(vector), value=-value)
 
         # The first start has nothing left in this eigenspace but `mode` itself.
         start = random_like((self.nodes,), self.device, seed=1)
-        return reaches(without_mode, start, abs(mode.value), tol)
+        return reaches(without_mode, start, abs(value), tol)
 
     def mode(self, polynomial: Filter, tol: float | None = None) -> Mode:
         value, vector = self._solve(polynomial, True, tol or self.tol)
@@ -218,7 +246,7 @@ class Spectrum:
             image = torch.complex(*(product(p.contiguous()) for p in (vector.real, vector.imag)))
         else:
             image = product(vector)
-        residual = float(torch.linalg.vector_norm(image - value * vector))
+        residual = _length(image - value * vector)
         if not residual <= 10 * (self.tol * abs(value) + polynomial.noise(self._growth)):
             raise ConvergenceError(
                 f"the eigenvector for {value:.6g} did not converge: its residual is {residual:.3g}"
@@ -240,7 +268,7 @@ def dominant_mode(
     """The eigenpair P(A) u = λ u of largest |λ|, where P(A) = Σₖ coeffs[k] · pₖ(A).
 
     Undirected graphs take Lanczos on the native hop, on `device` (by default the graph's), and
-    directed ones ARPACK. Of ±λ it gives the positive one. The result is repeatable, and the global
+    directed ones SciPy. Of ±λ it gives the positive one. The result is repeatable, and the global
     random state is left alone. `bifurdgl.poly_aggregate` describes the other arguments.
 
     Raises:
@@ -257,6 +285,7 @@ def dominant_mode(
 def laplacian_lambda_max(graph: Graph, *, num_nodes: int | None = None) -> list[float]:
     """The largest eigenvalue of I − Din^-½ A Din^-½ for each graph of a batch, as ChebConv takes.
 
+    A sparse matrix's values count in A and in its in-degrees Din, as they do in ChebConv.
     For a directed graph it is the real part of the eigenvalue of largest magnitude.
     """
     adjacency, laplacian = adjacency_of(graph, num_nodes), Filter((1.0, -1.0))
@@ -267,9 +296,7 @@ def laplacian_lambda_max(graph: Graph, *, num_nodes: int | None = None) -> list[
         raise ValueError(
             f"every graph of the batch must have a node, but {sizes.index(0)} has none"
         )
-    from .directed import to_scipy
-
-    matrix, values, start = to_scipy(Spectrum(adjacency, "in").matrix), [], 0
+    matrix, values, start = Spectrum(adjacency, "in").in_scipy, [], 0
     for size in sizes:
         block, start = matrix[start : start + size, start : start + size], start + size
         if size <= 128 and np.allclose(dense := block.toarray(), dense.T, rtol=1e-12, atol=0):

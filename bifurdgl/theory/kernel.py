@@ -1,9 +1,12 @@
 """The tangent kernel on either side of the threshold (Corollary 4.1), never as an N × N matrix."""
 
+import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,22 +60,30 @@ def tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | Resol
     if _mu(dynamics, coupling) > 0:
         return RankOneKernel(Branch(dynamics).sensitivity(coupling))
     gain = dynamics.expansion.alpha * coupling
+    return ResolventKernel(partial(_resolvent, dynamics, gain))
 
-    def conjugate_gradients(vectors: Tensor) -> Tensor:
-        rest = direction = dynamics.checked("vectors", vectors)
-        solution, square = torch.zeros_like(rest), rest.square().sum(0)
-        enough = 1e-24 * square
-        for _ in range(_MAX_STEPS):
-            if not (square > enough).any():
-                return solution
-            image = direction - gain * dynamics.filtered(direction)
-            length = torch.where(square > enough, square / (direction * image).sum(0), 0)
-            solution, rest = solution + length * direction, rest - length * image
-            before, square = square, rest.square().sum(0)
-            direction = rest + torch.where(before > enough, square / before, 0) * direction
+
+def _resolvent(dynamics: Dynamics, gain: float, vectors: Tensor) -> Tensor:
+    """(I − gain · P(A))⁻¹ vectors, with the columns at unit length as one system.
+
+    SciPy does the products too: taking turns with torch, their threads would slow each other.
+    """
+    from scipy.sparse import linalg
+
+    vectors = dynamics.checked("vectors", vectors)
+    lengths, matrix = vectors.norm(dim=0).clamp(min=1e-300), dynamics.spectrum.in_scipy
+
+    def shifted(flat: np.ndarray) -> np.ndarray:
+        return flat - gain * dynamics.filter.times(matrix.dot, flat.reshape(vectors.shape)).ravel()
+
+    operator = linalg.LinearOperator((vectors.numel(),) * 2, shifted, dtype=float)
+    # SciPy renamed this argument in 1.12.
+    relative = "rtol" if "rtol" in inspect.signature(linalg.cg).parameters else "tol"
+    wanted = (vectors / lengths).cpu().numpy().ravel()
+    solution, failed = linalg.cg(operator, wanted, atol=0, maxiter=_MAX_STEPS, **{relative: 1e-12})
+    if failed:
         raise ConvergenceError(f"conjugate gradients did not converge in {_MAX_STEPS:,} steps")
-
-    return ResolventKernel(conjugate_gradients)
+    return torch.from_numpy(solution).view(vectors.shape).to(vectors) * lengths
 
 
 def measure_tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | ResolventKernel:
