@@ -1,6 +1,7 @@
 """The activations that the kernels fuse, in plain PyTorch, and the names they go by."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ _ALIASES = (
     ("tanh", torch.nn.functional.tanh),
 )
 _MODULES = (("none", torch.nn.Identity), ("tanh", torch.nn.Tanh), ("relu", torch.nn.ReLU))
-_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, torch.nn.Dropout, *dict(_MODULES).values())}
+_SKIPPABLE: tuple[Any, ...] = (torch.nn.Linear, torch.nn.Dropout, *dict(_MODULES).values())
+_FORWARDS = {kind: kind.forward for kind in _SKIPPABLE}
 
 
 def is_plain(module: torch.nn.Module, kind: type) -> bool:

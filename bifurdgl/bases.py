@@ -93,7 +93,9 @@ def native_form(coeffs: Tensor, basis: Basis) -> tuple[Tensor, str]:
     if isinstance(basis, str) and basis in native.BASES:
         return coeffs, basis
     order = operator.index(coeffs.shape[-1]) - 1
-    matrix = constant(_conversion(order, str(basis)), native.real_dtype(coeffs.dtype), coeffs.device)
+    matrix = constant(
+        _conversion(order, str(basis)), native.real_dtype(coeffs.dtype), coeffs.device
+    )
     # Not a matrix product, which autocast or TF32 would round.
     return (matrix * coeffs.unsqueeze(-2)).sum(-1), "chebyshev"
 

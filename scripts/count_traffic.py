@@ -19,8 +19,8 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 import emulator  # noqa: E402
 
 from bifurdgl import prepare  # noqa: E402
-from bifurdgl.runtime import workspace  # noqa: E402
 from bifurdgl.nn import PolyStack  # noqa: E402
+from bifurdgl.runtime import workspace  # noqa: E402
 
 MULTIPROCESSORS = 132
 NODES, ENTRIES = 2708, 13_264  # Cora's, with self-loops

@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import os
 import sys
+from unittest import mock
 
 import pytest
 
-from bifurdgl import native
+from bifurdgl.runtime import native
 
 INSTRUCTION_SETS = list(native.CPU_BACKENDS)
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
@@ -15,10 +16,29 @@ _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
 
 def was_renumbered(adjacency):
     """Whether a deep stack has given this prepared graph a numbering other than the caller's."""
-    renumbering = adjacency.cache.get("renumbering")
-    if renumbering is None:
-        return False
-    return not renumbering.adjacency.edges().src.equal(adjacency.edges().src)
+    numbering = adjacency.entries(adjacency.device).pattern.numbering
+    return numbering is not None and bool((numbering.row_ids.diff() != 1).any())
+
+
+@contextlib.contextmanager
+def native_calls():
+    """Yields a list that gains the name of each kernel call."""
+    names, entry = [], native.entry
+
+    def watched(name, device):
+        run = entry(name, device)
+
+        def call(planned, fields):
+            names.append(name)
+            if not hasattr(run, "func"):
+                return run(planned, fields)
+            # A profiler is told of neither a `partial`'s call nor one with starred arguments.
+            return run.func(run.args[0], run.args[1], planned, fields)
+
+        return call
+
+    with mock.patch.object(native, "entry", watched):
+        yield names
 
 
 @contextlib.contextmanager
@@ -45,6 +65,7 @@ def native_teams():
     previous = sys.getprofile()
     sys.setprofile(watch)
     try:
-        yield teams
+        with native_calls():
+            yield teams
     finally:
         sys.setprofile(previous)

@@ -4,9 +4,9 @@ import networkx as nx
 import numpy as np
 import pytest
 import scipy.sparse
+from internals import native_calls
 
 from benchmarks.paper import figure1, figure4, figure5
-from bifurdgl import spectrum
 from bifurdgl.cli import analyze_plot, main
 
 PNG = b"\x89PNG"
@@ -71,16 +71,11 @@ def test_refusals(graph, tmp_path, capsys, monkeypatch, options, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_default_analysis_needs_few_hops(tmp_path, monkeypatch):
+def test_the_default_analysis_needs_few_hops(tmp_path):
     path = tmp_path / "random.txt"
     np.savetxt(path, np.random.default_rng(0).integers(5000, size=(50_000, 2)), fmt="%d")
-    calls, runner = [], spectrum.filter.native.runner
-
-    def counting(entry, device):
-        return lambda fields: calls.append(entry) or runner(entry, device)(fields)
-
-    monkeypatch.setattr(spectrum.filter.native, "runner", counting)
-    assert main(["analyze", str(path)]) == 0
+    with native_calls() as calls:
+        assert main(["analyze", str(path)]) == 0
     assert 0 < calls.count("hop") <= 80
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from samples import TOLERANCE, assert_matches_reference, assert_near, awkward_edges, call_with
 
 from bifurdgl import poly_aggregate, prepare, reference
+from bifurdgl.nn import PolyStack
 from bifurdgl.runtime import native
 from bifurdgl.runtime.cuda_schedule import SEGMENT_ENTRIES, TILE_ENTRIES, TILE_ROWS, cuda_schedule
-from bifurdgl.nn import PolyStack
 from bifurdgl.runtime.replay import EAGER_STEPS, replay
 
 only_cuda_kernels = pytest.mark.parametrize(

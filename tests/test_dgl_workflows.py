@@ -200,3 +200,53 @@ def test_forked_workers_aggregate_after_their_parent_has(dgl, threads):
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
     loader = torch.utils.data.DataLoader(feats, None, collate_fn=smooth, **options)
     torch.testing.assert_close(list(loader), expected)
+
+
+def copying_layer(kind):
+    """P(A) = 1 and W = 1, so the result is the destinations' own features."""
+    layer = kind(1, 1, activation=None, coeffs=[1, 0])
+    torch.nn.init.ones_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize("kind", [nn.PolyConv, nn.PolyStack])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_blocks_destinations_need_not_be_its_first_sources(dgl, kind, prepared):
+    block = dgl.to_block(dgl.graph(([2, 3, 4], [0, 1, 1])), [0, 1], include_dst_in_src=False)
+    feat = torch.arange(10.0, 15.0).unsqueeze(1)
+    pair = feat[block.srcdata[dgl.NID]], feat[block.dstdata[dgl.NID]]
+    graph = prepare(block) if prepared else block
+    assert copying_layer(kind)(graph, pair).flatten().tolist() == [10, 11]
+    mean = poly_aggregate(graph, pair, [1, 2], norm="right")
+    assert mean.flatten().tolist() == [10 + 2 * 12, 11 + 2 * 13.5]
+    with pytest.raises(ValueError, match="feat must be a pair"):
+        copying_layer(kind)(graph, pair[0])
+    with pytest.raises(ValueError, match=r"destinations' feat must have shape \(2, 1\)"):
+        copying_layer(kind)(graph, (pair[0], pair[0]))
+
+
+def test_a_bipartite_graph_takes_a_pair(dgl):
+    graph = dgl.heterograph({("a", "to", "b"): ([0, 1], [1, 0])})
+    pair = torch.tensor([1.0, 2.0]), torch.tensor([10.0, 20.0])
+    assert poly_aggregate(graph, pair, [1, 1]).tolist() == [12, 21]
+    with pytest.raises(ValueError, match="feat must be a pair"):
+        poly_aggregate(graph, pair[0], [1, 1])
+
+
+@pytest.mark.parametrize("block_first", [False, True])
+def test_a_block_and_the_graph_made_of_it_are_told_apart(dgl, blocks, block_first):
+    block, layer = blocks[0], nn.PolyConv(2, 2)
+    plain, feat = dgl.block_to_graph(block), torch.randn(block.num_src_nodes(), 2)
+    assert plain._graph is block._graph
+    for graph in (block, plain) if block_first else (plain, block):
+        nn.GraphConv(2, 2)(graph, feat)
+    expected = reference.poly_stack(block, feat, layer.weight[None], layer.coeffs[None])
+    torch.testing.assert_close(layer(block, feat), expected)
+    with pytest.raises(ValueError, match="feat must be a pair"):
+        layer(plain, feat)
+
+
+def test_a_distributed_graph_is_told_what_to_pass(dgl):
+    graph = object.__new__(dgl.distributed.DistGraph)
+    with pytest.raises(TypeError, match="got DistGraph; pass its sampled blocks"):
+        nn.GraphConv(2, 2)(graph, torch.ones(3, 2))

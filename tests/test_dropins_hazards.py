@@ -1,5 +1,6 @@
 """Inputs that have hurt users of graph layers, and the drop-ins' errors."""
 
+import contextlib
 import copy
 import pickle
 import subprocess
@@ -7,12 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import scipy.sparse
 import torch
-from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
+from layer_cases import CASES, IDS, NODES, arguments, as_dgl, looped_edges, run, width
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bifurdgl
 from bifurdgl import nn
+from bifurdgl.graph import reader
+from bifurdgl.ops import normalize
 
 WEIGHTED = [case for case in CASES if case[0] not in ("GraphConv", "ChebConv")]
 
@@ -33,14 +37,12 @@ class Recorder(TorchDispatchMode):
 def test_chebconv_looks_at_its_graph_once_in_1000_calls(dgl, lambda_max, monkeypatch):
     graph, feat = as_dgl(dgl, looped_edges(1000), 1000), torch.randn(1000, 2)
     layer, reading = nn.ChebConv(2, 2, 3), {"_local_scalar_dense", "index_add_", "min", "pow_"}
-    with Recorder() as first:
-        expected = layer(graph, feat, lambda_max)
-    assert reading & set(first.names)
-    monkeypatch.setattr(torch.Tensor, "tolist", None)
-    monkeypatch.setattr(type(graph), "edges", None)
+    expected = layer(graph, feat, lambda_max)
+    monkeypatch.setattr(reader, "_read", None)
+    monkeypatch.setattr(normalize, "_constant", None)
     with Recorder() as second:
         layer(graph, feat, lambda_max)
-    assert not reading & set(second.names)
+    assert "hop" in second.names and not reading & set(second.names)
     assert all(torch.equal(layer(graph, feat, lambda_max), expected) for _ in range(998))
 
 
@@ -147,3 +149,110 @@ def test_a_bad_norm_is_a_dgl_error_or_without_dgl_a_value_error(dgl):
     root = Path(bifurdgl.__file__).parents[1]
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert "ValueError: norm must be one of" in done.stderr
+
+
+@pytest.mark.parametrize("writer", ["norm", "hook"])
+def test_a_cached_sgconv_survives_a_write_to_its_result(writer):
+    halve = torch.nn.LeakyReLU(0.5, inplace=True)
+    layer = nn.SGConv(1, 1, cached=True, norm=halve if writer == "norm" else None)
+    if writer == "hook":
+        layer.fc.register_forward_pre_hook(lambda _, inputs: halve(inputs[0]))
+    torch.nn.init.ones_(layer.fc.weight)
+    graph, feat = bifurdgl.prepare(torch.tensor([[0], [0]])), -torch.ones(1, 1)
+    assert [layer(graph, feat).item() for _ in range(3)] == [-0.5] * 3
+    assert layer._cached_h is not None
+
+
+def stored(edges, values):
+    return scipy.sparse.coo_matrix((values, tuple(edges.numpy())), (NODES, NODES))
+
+
+@pytest.mark.parametrize(("name", "options"), CASES, ids=IDS)
+def test_equal_matrices_give_equal_results_however_they_are_stored(name, options):
+    layer, edges = getattr(nn, name)(**options).double(), looped_edges()
+    feat = torch.randn(NODES, width(options), dtype=torch.float64)
+    ones, padded = [1.0] * edges.shape[1], torch.cat([edges, torch.tensor([[3, 3], [7, 7]])], 1)
+    forms = [stored(edges, ones), stored(edges, ones).tocsr(), stored(edges, ones) * (1 + 1e-9)]
+    forms += [stored(padded, [*ones, 0, 0]), stored(padded, [*ones, 2, -2])]
+    for matrix in forms:
+        torch.testing.assert_close(run(layer, matrix, feat), run(layer, edges, feat))
+
+
+def test_a_stored_zero_is_no_in_edge():
+    matrix = scipy.sparse.coo_matrix(([1.0, 0.0], ([0, 0], [0, 1])), (2, 2))
+    with pytest.raises(Exception, match="0-in-degree"):
+        nn.SGConv(1, 1)(matrix, torch.ones(2, 1))
+
+
+def test_lambda_max_is_of_the_matrix_that_chebconv_uses():
+    edges = looped_edges()
+    matrix = stored(edges, torch.rand(edges.shape[1]).numpy() + 0.1)
+    layer = nn.ChebConv(NODES, NODES, 2, None, bias=False).double()
+    identity = torch.eye(NODES, dtype=torch.float64)
+    layer.linear.weight.data = torch.cat([identity, identity], 1)  # T₀ + T₁ is L where λ = 2
+    values = torch.linalg.eigvals(layer(matrix, identity, [2]).detach())
+    expected = values[values.abs().argmax()].real.item()
+    assert bifurdgl.laplacian_lambda_max(matrix) == pytest.approx([expected], rel=1e-4)
+
+
+RESIDUAL = [
+    *CASES,
+    *[(name, {"in_feats": 5, "out_feats": 5}) for name in ("GraphConv", "SGConv", "TAGConv")],
+    ("GraphConv", {"in_feats": 5, "out_feats": 5, "weight": False, "activation": torch.tanh}),
+    ("TAGConv", {"in_feats": 5, "out_feats": 5, "k": 0}),
+    ("ChebConv", {"in_feats": 5, "out_feats": 5, "k": 3}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), RESIDUAL)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_input_may_be_overwritten_before_backward(name, options, weighted):
+    layer, edges = getattr(nn, name)(**options), looped_edges()
+    inputs = [torch.randn(NODES, width(options)), torch.rand(edges.shape[1]) + 0.5]
+    leaves = [t.requires_grad_() for t in inputs[: 1 + weighted]]
+
+    def gradients(add):
+        hidden, start = leaves[0] * 2, leaves[0].cos()
+        given = arguments(layer, edges, hidden, *leaves[1:])
+        out = layer(*given[:2], start, *given[3:]) if name == "GCN2Conv" else layer(*given)
+        loss = add(hidden, out.sum(1, keepdim=True)).square().sum()
+        return torch.autograd.grad(loss, [*leaves, *layer.parameters()], allow_unused=True)
+
+    torch.testing.assert_close(gradients(torch.Tensor.add_), gradients(torch.add))
+
+
+@pytest.mark.parametrize(("name", "options"), CASES, ids=IDS)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool], ids=str)
+def test_whole_numbers_are_features_too(dgl, name, options, dtype):
+    layer, graph = getattr(nn, name)(**options), as_dgl(dgl, looped_edges())
+    degrees = graph.in_degrees().unsqueeze(1).repeat(1, width(options)).to(dtype)
+    torch.testing.assert_close(run(layer, graph, degrees), run(layer, graph, degrees.float()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.SGConv(9, 2),
+        lambda: nn.TAGConv(9, 2, activation=torch.nn.ReLU()),
+        lambda: nn.ChebConv(9, 2, 2, torch.nn.Tanh()),
+        lambda: nn.APPNPConv(1, 0.1),
+        lambda: nn.PolyConv(9, 2, activation=torch.nn.Tanh()),
+    ],
+)
+@pytest.mark.parametrize("way", ["global hook", "own forward", "class's forward"])
+def test_an_inner_module_that_is_watched_is_called(make, way, monkeypatch):
+    layer, called = make(), []
+    children = list(layer.children())
+
+    def recording(forward, module):
+        return lambda *inputs: called.append(module) or forward(*inputs)
+
+    with contextlib.ExitStack() as undo:
+        if way == "global hook":
+            hook = torch.nn.modules.module.register_module_forward_hook
+            undo.enter_context(hook(lambda module, *_: called.append(module)))
+        for child in children if way != "global hook" else []:
+            owner = child if way == "own forward" else type(child)
+            monkeypatch.setattr(owner, "forward", recording(owner.forward, child))
+        run(layer, looped_edges(), torch.randn(NODES, 9))
+    assert children and set(children) <= set(called)

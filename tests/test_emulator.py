@@ -13,8 +13,8 @@ from emulator import build
 from samples import assert_matches_reference, awkward_edges, call_with
 
 from bifurdgl import poly_aggregate, prepare, reference
-from bifurdgl.runtime import native
 from bifurdgl.nn import PolyStack
+from bifurdgl.runtime import native
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from op_samples import op_samples
 
 from bifurdgl import poly_aggregate, prepare
+from bifurdgl.graph import Matrix, Pattern
 from bifurdgl.nn import PolyConv, PolyStack
-from bifurdgl.ops.matrix import normalized
 
 PATH = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
 
@@ -91,37 +92,23 @@ def test_each_argument_of_the_modules(call, message):
         call()
 
 
-def valid_calls():
-    """The arguments of one good call of each registered op."""
-    feat = torch.ones(3, 4)
-    rowptr, col, value, _ = normalized(prepare(PATH), "both", feat.dtype, feat.device)
-    parameters = torch.ones(2, 4, 4), torch.ones(2, 3), torch.ones(2, 4)
-    seeds = torch.ones(2, dtype=torch.int64)
-    stack = [feat, *parameters, value, rowptr, col, seeds, 2, "monomial", "sin", 0.5]
-    saved = torch.ones(2, 3, 4)
-    return {
-        "hop": [rowptr, col, value, 3, True, feat, 1.0, feat, 1.0, feat, 1.0],
-        "edge_dot": [rowptr, col, feat, feat],
-        "stack": [*stack, True, True],
-        "stack_backward": [*stack, saved, saved, feat, [True] * 4],
-    }
-
-
-@pytest.mark.parametrize("name", valid_calls())
+@pytest.mark.parametrize("name", op_samples())
 def test_registered_ops_refuse_each_tensor_that_is_too_small_or_of_another_dtype(name):
-    op, arguments = getattr(torch.ops.bifurdgl, name), valid_calls()[name]
+    op, arguments = getattr(torch.ops.bifurdgl, name), op_samples()[name]
     op(*arguments)
     for i, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):
-            for spoiled in (argument[:0], argument.to(torch.int8), argument.flatten()[0]):
+            # One seed, without an axis, is a valid one for every layer.
+            wrong_axes = argument[None] if argument.dtype == torch.int64 else argument.flatten()[0]
+            for spoiled in (argument[:0], argument.to(torch.int8), wrong_axes):
                 with pytest.raises((TypeError, ValueError), match="must"):
                     op(*arguments[:i], spoiled, *arguments[i + 1 :])
 
 
-@pytest.mark.parametrize("name", valid_calls())
+@pytest.mark.parametrize("name", ["hop", "edge_dot", "stack", "stack_forward", "stack_backward"])
 @given(data=st.data())
 def test_registered_ops_notice_indices_changed_after_a_good_call(name, data):
-    op, arguments = getattr(torch.ops.bifurdgl, name), valid_calls()[name]
+    op, arguments = getattr(torch.ops.bifurdgl, name), op_samples()[name]
     op(*arguments)
     indices = [a for a in arguments if getattr(a, "dtype", None) == torch.int32]
     target = data.draw(st.sampled_from(indices))
@@ -143,13 +130,14 @@ def test_a_missing_extension_says_how_to_build_it():
 
 def test_the_instruction_set_can_be_forced_and_import_stays_light():
     code = """import sys, bifurdgl
-print(bifurdgl.native.instruction_set, {'dgl', 'scipy', 'pandas'} & set(sys.modules))"""
+print(bifurdgl.runtime.native.instruction_set, {'dgl', 'scipy', 'pandas'} & set(sys.modules))"""
     assert run_python(code, BIFURDGL_CPU="baseline").stdout == "baseline set()\n"
     assert "BIFURDGL_CPU must be one of" in run_python(code, BIFURDGL_CPU="avx9").stderr
 
 
 OUT_OF_MEMORY = """
 import resource, torch
+from bifurdgl.graph import Matrix, Pattern
 from bifurdgl.nn import PolyStack
 graph, feat = torch.tensor([[0], [1]]), torch.ones(100_000, 16)
 before = PolyStack(16, 2)
@@ -171,7 +159,8 @@ def test_running_out_of_memory_raises_and_leaves_the_library_usable():
 
 def test_an_op_checks_a_callers_indices_again_after_an_unseen_change():
     rowptr, col = torch.tensor([0, 1, 2]).int(), torch.tensor([0, 1]).int()
-    arguments = rowptr, col, torch.ones(2), 2, False, torch.ones(2, 16), 1.0, None, 0.0, None, 0.0
+    matrix = Matrix(Pattern(rowptr, col, 2, trusted=False), torch.ones(2))
+    arguments = *matrix.arguments(), torch.ones(2, 16), 1.0, None, 0.0, None, 0.0
     torch.ops.bifurdgl.hop(*arguments)
     col.numpy()[0] = 2
     with pytest.raises(ValueError, match="col must lie in"):

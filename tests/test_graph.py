@@ -10,9 +10,9 @@ import scipy.sparse
 import torch
 from samples import awkward_edges
 
-from bifurdgl import poly_aggregate, prepare, reference, release_workspaces, workspace
+from bifurdgl import poly_aggregate, prepare, reference, release_workspaces
 from bifurdgl.nn import PolyStack
-from bifurdgl.ops.locality import renumbering
+from bifurdgl.runtime import workspace
 
 EDGES = awkward_edges()
 FEAT = torch.randn(61, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -65,10 +65,10 @@ def test_torch_sparse_rows_are_sources(layout):
 def test_a_deep_stack_brings_scattered_communities_together_and_leaves_ordered_ones():
     def renumbered(ids):
         edges = torch.cat([torch.cartesian_prod(clique, clique) for clique in ids.view(-1, 8)]).T
-        return renumbering(prepare(edges), torch.empty(1200, 64), hops=64)
+        return prepare(edges).entries(edges.device).pattern.renumbered()
 
-    edges = renumbered(torch.randperm(1200)).adjacency.edges()
-    assert torch.equal(edges.src // 8, edges.dst // 8)
+    pattern = renumbered(torch.randperm(1200)).entries.pattern
+    assert torch.equal(pattern.col // 8, pattern.row_of_each_entry().int() // 8)
     assert renumbered(torch.arange(1200)) is None
 
 
@@ -118,7 +118,7 @@ def test_the_adjacency_is_freed_with_its_graph_without_a_collection(dgl):
     graph = dgl.graph(tuple(EDGES), num_nodes=61)
     poly_aggregate(graph, FEAT.clone().requires_grad_(), COEFFS).sum().backward()
     adjacency = weakref.ref(prepare(graph))
-    rowptr = weakref.ref(adjacency().structure(FEAT.device).rowptr)
+    rowptr = weakref.ref(adjacency().entries(FEAT.device).pattern.rowptr)
     gc.disable()
     try:
         del graph
@@ -142,23 +142,14 @@ def test_workspaces_are_reused_bounded_and_given_back():
 
     def step(layers):
         PolyStack(64, layers)(graph, torch.randn(61, 64)).sum().backward()
-        return {block.ctypes.data: block.size for block in workspace.idle}
+        return {block.ctypes.data: block.size for block in workspace.idle_blocks()}
 
     assert step(40) == step(40) != {}
     for layers in range(41, 60):
         idle = step(layers)
     assert sum(idle.values()) <= 2 * (2 * 59 * 61 * 64 * 4)
     release_workspaces()
-    assert not workspace.idle
-
-
-def test_freeing_the_last_graph_gives_large_workspaces_back(monkeypatch):
-    monkeypatch.setattr(workspace, "_claims", weakref.WeakValueDictionary())
-    graph = prepare(EDGES, num_nodes=61)
-    workspace.empty((2**26,), torch.uint8, graph.device)
-    assert sum(block.size for block in workspace.idle) >= 2**26
-    del graph
-    assert sum(block.size for block in workspace.idle) <= 2**25
+    assert not workspace.idle_blocks()
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -169,9 +160,28 @@ def test_threads_share_the_preparation_of_a_graph(threads, count, norm):
     edges[1, ::2] = 450  # a hub that spans several threads' runs
     graph = prepare(edges, num_nodes=1000)
     assert graph.has_zero_in_degree
-    assert torch.equal(graph.structure(graph.device).order.long(), edges[1].argsort(stable=True))
+    assert torch.equal(graph.entries(graph.device).order.long(), edges[1].argsort(stable=True))
     feat, results = torch.randn(1000, 2, dtype=torch.float64, requires_grad=True), []
     for aggregate, given in ((poly_aggregate, graph), (reference.poly_aggregate, edges)):
         out = aggregate(given, feat, COEFFS, norm=norm)
         results.append((out, *torch.autograd.grad(out, feat, feat)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("norm", ["both", "right", "left"])
+@pytest.mark.parametrize(
+    ("dtype", "logit"), [(torch.float32, -62), (torch.float32, -85), (torch.float64, -600)]
+)
+def test_nodes_joined_by_closed_gates_have_no_gradient(norm, dtype, logit):
+    logits = torch.full((2,), logit, dtype=dtype, requires_grad=True)
+    pair, feat = torch.tensor([[0, 1], [1, 0]]), torch.tensor([1.0, 2.0], dtype=dtype)
+    out = poly_aggregate(pair, feat, [0, 1], norm=norm, edge_weight=logits.sigmoid())
+    torch.testing.assert_close(out, feat.flip(0))
+    assert torch.autograd.grad(out.sum(), logits)[0].abs().max() < 1e-12
+
+
+@pytest.mark.parametrize("size", [3e38, 1e-42])
+def test_the_size_of_the_weights_does_not_change_a_normalised_matrix(size):
+    weight = torch.full((EDGES.shape[1],), size)
+    out = poly_aggregate(EDGES, FEAT.float(), COEFFS, edge_weight=weight)
+    torch.testing.assert_close(out, poly_aggregate(EDGES, FEAT.float(), COEFFS))

@@ -114,7 +114,7 @@ def test_the_renumbering_inside_a_deep_stack_is_invisible(device, weighted):
     inside = torch.randint(size, (2, 6 * nodes)) + size * torch.randint(nodes // size, (6 * nodes,))
     edges = torch.randperm(nodes)[torch.cat([inside, awkward_edges(nodes, 100, 50)], 1)]
     graph = prepare(edges, num_nodes=nodes)
-    check_module(device, torch.float64, graph, nodes, PolyStack(16, 4, 4), weighted)
+    check_module(device, torch.float64, graph, nodes, PolyStack(32, 16, 4), weighted)
     assert was_renumbered(graph)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "bifurdgl"
 PARTS = """__main__ __init__ cli train datasets init theory filters nn spectrum ops reference graph
-adjacency csr native cuda_schedule workspace activations bases replay checks modes"""
+activations bases runtime checks"""
 TOP_DOWN = PARTS.split()
 
 

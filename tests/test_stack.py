@@ -146,10 +146,10 @@ def test_a_used_module_pickles():
 def test_a_callable_activation_sees_the_callers_node_order_in_a_deep_stack():
     graph = prepare(torch.randint(1100, (2, 2500)), num_nodes=1100)
     feat = torch.randn(1100, 32, dtype=torch.float64)
-    PolyStack(32, 4, 4).double()(graph, feat)
+    PolyStack(32, 16, 4).double()(graph, feat)
     assert was_renumbered(graph), "a fused activation must renumber this graph"
     gain = torch.linspace(0.9, 1.1, 1100, dtype=torch.float64).unsqueeze(1)
-    stack = PolyStack(32, 4, 4, activation=lambda z: gain * z.sin()).double()
+    stack = PolyStack(32, 16, 4, activation=lambda z: gain * z.sin()).double()
     expected = feat
     for weight, coeffs in zip(stack.weight, stack.coeffs, strict=True):
         expected = gain * reference.poly_aggregate(graph, expected @ weight, coeffs, "sin")

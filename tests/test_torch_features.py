@@ -7,11 +7,12 @@ from functools import partial
 import pytest
 import torch
 from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
+from op_samples import op_samples
 from samples import assert_as_near_as_stock
 from torch.autograd import forward_ad
 
-from bifurdgl import csr, nn, poly_aggregate, prepare, reference
-from bifurdgl.ops.matrix import normalized
+from bifurdgl import nn, poly_aggregate, prepare, reference
+from bifurdgl.graph import matrix
 
 EDGES = looped_edges()
 OWN = [
@@ -178,25 +179,10 @@ def test_inductor():
     check_compiled(layer, prepare(EDGES), [feat], "inductor")
 
 
-def op_samples():
-    rowptr, col, value, cols = normalized(prepare(EDGES), "both", torch.float32, EDGES.device)
-    shapes = (NODES, 4), (NODES, 4), (2, 4, 4), (2, 3), (1, 4)
-    x, y, *parameters = (torch.randn(shape, requires_grad=True) for shape in shapes)
-    stack = x, *parameters, value, rowptr, col, None, 2, "chebyshev", "sin", 0.0
-    frozen = [a.detach() if isinstance(a, torch.Tensor) else a for a in stack]
-    _, pre, projected = torch.ops.bifurdgl.stack(*frozen, True, True)
-    return {
-        "hop": (rowptr, col, value.clone().requires_grad_(), cols, True, x, 2.0, y, 0.5, None, 0.0),
-        "edge_dot": (rowptr, col, x, y),
-        "stack": (*stack, True, True),
-        "stack_backward": (*frozen, pre, projected, y.detach(), [True] * 4),
-    }
-
-
 @pytest.mark.skipif(not hasattr(torch.library, "opcheck"), reason="this torch has no opcheck")
-@pytest.mark.parametrize("op", ["hop", "edge_dot", "stack", "stack_backward"])
+@pytest.mark.parametrize("op", op_samples())
 def test_opcheck(op):
-    report = torch.library.opcheck(getattr(torch.ops.bifurdgl, op).default, op_samples()[op])
+    report = torch.library.opcheck(getattr(torch.ops.bifurdgl, op).default, op_samples(True)[op])
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -251,8 +237,8 @@ def test_later_steps_neither_check_nor_transpose_the_graph(name, options, monkey
     layer, feat = build(name, options)
     step = partial(value_and_grads, partial(run, layer, prepare(EDGES)), layer, feat)
     first = step()
-    monkeypatch.setattr(csr, "check_compressed", None)
-    monkeypatch.setattr(csr, "lasting_tensors", None)  # under which it builds whatever it keeps
+    monkeypatch.setattr(matrix, "check_compressed", None)
+    monkeypatch.setattr(matrix, "lasting_tensors", None)  # under which it builds whatever it keeps
     torch.testing.assert_close(step(), first)
 
 
@@ -261,7 +247,7 @@ def test_saved_memory_does_not_grow_with_the_order_or_the_edges():
         stack, sizes = nn.PolyStack(16, 64, order, share_weight=True), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
             stack(edges, torch.randn(NODES, 16))
-        return sum(sizes) - stack.coeffs.numel() - 2 * edges.shape[1]  # less the filter and A
+        return sum(sizes) - stack.coeffs.numel()
 
     assert saved_numbers(10, EDGES.repeat(1, 9)) == saved_numbers(1, EDGES) > 64 * NODES * 16
 

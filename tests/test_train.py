@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bifurdgl import datasets, train
-from bifurdgl.runtime import native
 from bifurdgl.cli import main
+from bifurdgl.runtime import native
 from bifurdgl.train import demo, loop
 from bifurdgl.train.files import atomic_path
 from bifurdgl.train.recipe import diffusion

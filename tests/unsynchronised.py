@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 HOPS = ["ForwardHop", "BackwardHop"]
-BARRIER = "team.barrier();"
+BARRIER = "finish_hop();"
 SWITCH = 'extern "C" {\n__attribute__((visibility("default"))) int removed_barrier = 0;\n}\n'
 OTHER_SETS = "namespace bifurdgl::cpu {\nconst Backend avx2{}, avx512{};\n}\n"
 

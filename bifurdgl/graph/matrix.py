@@ -134,7 +134,7 @@ class Pattern:
             fields["schedule"], fields["schedule_size"] = schedule.fields()
         return fields
 
-    def _schedule_arguments(self) -> tuple[Tensor | None, Sequence[int]]:
+    def _schedule_arguments(self) -> tuple[Tensor | None, Sequence[Any]]:
         schedule = self.scheduled()
         return (None, ()) if schedule is None else (schedule[0], tuple(schedule)[1:])
 

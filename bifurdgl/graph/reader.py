@@ -9,7 +9,14 @@ from torch import Tensor
 
 from ..checks import check_int, check_tensor
 from ..runtime import private
-from ..runtime.modes import OLD_COMPILER, can_read, is_compiling, is_tracing, lasting_tensors
+from ..runtime.modes import (
+    OLD_COMPILER,
+    as_literal,
+    can_read,
+    is_compiling,
+    is_tracing,
+    lasting_tensors,
+)
 from .adjacency import Adjacency, Edges
 from .matrix import check_compressed, check_size
 
@@ -41,7 +48,7 @@ def adjacency_of(graph: Graph, num_nodes: int | None = None) -> Adjacency:
                 "graph must be an edge_index or prepared beforehand to be traced, got a sparse "
                 "tensor; call bifurdgl.prepare(graph) outside the trace"
             )
-        return Adjacency(_read_edge_index(graph, num_nodes), traced=True)
+        return Adjacency(_read_edge_index(as_literal(graph), num_nodes), traced=True)
     # Reading a graph looks at values and addresses, which a compiler cannot trace.
     build = torch.compiler.disable(_new_adjacency) if is_compiling() else _new_adjacency
     return build(graph, num_nodes)
@@ -83,7 +90,8 @@ def _read(graph: Graph, num_nodes: int | None) -> Edges:
         raise TypeError(
             "graph must be a DGLGraph, an Adjacency, a SciPy or torch sparse matrix, "
             f"or a (2, E) edge_index tensor, got {type(graph).__name__}"
-            + "; pass its sampled blocks, or its local_partition" * is_distributed
+            + "; pass its sampled blocks, or its local_partition"
+            * is_distributed
         )
     check_size("graph", max(edges.num_src, edges.num_dst), edges.src.shape[0])
     return edges
@@ -172,7 +180,9 @@ def _read_torch_sparse(matrix: Tensor) -> Edges:
 def _check_invariants(matrix: Tensor) -> None:
     """Torch does not check a sparse tensor's indices unless asked to."""
     if matrix.layout == torch.sparse_coo:
-        torch.sparse_coo_tensor(*private.stored_entries(matrix), matrix.shape, check_invariants=True)
+        torch.sparse_coo_tensor(
+            *private.stored_entries(matrix), matrix.shape, check_invariants=True
+        )
         return
     if matrix.layout == torch.sparse_csr:
         pointers, indices = matrix.crow_indices(), matrix.col_indices()

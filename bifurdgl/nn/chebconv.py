@@ -14,7 +14,13 @@ from ..checks import check_int, check_number
 from ..graph import Adjacency, Graph, Matrix, is_dgl_graph
 from ..ops.hop import Addend, edge_dot, hop
 from ..ops.polynomial import Operator
-from ..runtime.modes import as_literal, refuses_lasting_tensors, can_read, constant, is_compiling, needs_grad
+from ..runtime.modes import (
+    as_literal,
+    can_read,
+    constant,
+    is_compiling,
+    needs_grad,
+)
 from ..runtime.private import version_of
 from .dropin import as_floating, square_matrix
 from .filter_bank import FilterBank
@@ -90,7 +96,9 @@ def _in_single_precision(value: float) -> float:
     return spread - (spread - value)
 
 
-def _scaled_laplacian(graph: Graph, matrix: Matrix, lambdas: Tensor | tuple[float, ...]) -> Operator:
+def _scaled_laplacian(
+    graph: Graph, matrix: Matrix, lambdas: Tensor | tuple[float, ...]
+) -> Operator:
     """L̃ = (r − 1) I − r S, where r = 2 / λ."""
     count, value = len(lambdas), matrix.value
     if count != 1:
@@ -109,8 +117,7 @@ def _scaled_laplacian(graph: Graph, matrix: Matrix, lambdas: Tensor | tuple[floa
     if count == 1:
         ratios = ratios.expand(matrix.rows, 1)
     else:
-        sizes = graph.batch_num_nodes()
-        sizes = (as_literal(sizes) if refuses_lasting_tensors() else sizes).to(value.device)
+        sizes = as_literal(graph.batch_num_nodes()).to(value.device)
         ratios = ratios.repeat_interleave(sizes, 0, output_size=matrix.rows)
     value = value * edge_dot(matrix.pattern, ratios, torch.ones_like(ratios))
     return partial(_shifted_hop, Matrix(matrix.pattern, value), -1, ratios - 1)

@@ -30,9 +30,7 @@ class FilterBank:
     ) -> Tensor:
         """`operator` multiplies by M, at the cost of one hop with `matrix`."""
         feat, by_term = for_product(feat), self.by_term
-        if by_term is not None and not aggregates_first(
-            matrix, feat, by_term.shape[2], ties=True
-        ):
+        if by_term is not None and not aggregates_first(matrix, feat, by_term.shape[2], ties=True):
             feat = spared(feat, matrix, by_term)
             return as_function(activation)(self._projecting_first(operator, feat, by_term))
         terms = basis_terms(operator, as_matrix(spared(feat, matrix)), self.order, self.basis)

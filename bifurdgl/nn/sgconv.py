@@ -11,7 +11,7 @@ from ..checks import check_int
 from ..graph import Adjacency, Graph
 from ..ops.aggregate import as_tensor, graph_for
 from ..ops.route import dense, run_layers
-from ..runtime.modes import autocast_dtype, needs_single_hops, is_watched, lasting_tensors
+from ..runtime.modes import autocast_dtype, is_watched, lasting_tensors, needs_single_hops
 from ..runtime.plan import Settings, Tensors
 from ..runtime.private import version_of, without_compiled_call
 from .dropin import NeedsInEdges, as_floating, fusable_weight, spared, square_matrix
@@ -67,7 +67,9 @@ class SGConv(NeedsInEdges):
 
     def _smoothed(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
         matrix = square_matrix(adjacency, feat, edge_weight)
-        feat = run_layers(matrix, Tensors(spared(feat, matrix), None, self._power(feat)), Settings())
+        feat = run_layers(
+            matrix, Tensors(spared(feat, matrix), None, self._power(feat)), Settings()
+        )
         return feat if self.norm is None or isinstance(self.norm, nn.Module) else self.norm(feat)
 
     def _remembered(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
@@ -78,7 +80,9 @@ class SGConv(NeedsInEdges):
 
         def state(result: Tensor) -> list[object]:
             # The result is among them, as a hook may have written to it.
-            stamps = [(version_of(t), t.data_ptr(), t.shape, t.stride()) for t in (*tensors, result)]
+            stamps = [
+                (version_of(t), t.data_ptr(), t.shape, t.stride()) for t in (*tensors, result)
+            ]
             return [self._k, self.norm, autocast_dtype(feat), *stamps]
 
         known, known_state = self._cached_for

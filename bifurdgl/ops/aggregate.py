@@ -110,7 +110,9 @@ def graph_for(graph: Graph, feat: Tensor, weight: Tensor | None = None) -> Adjac
                 f"feat must have shape (N, ..., {weight.shape[-2]}), got {tuple(feat.shape)}"
             )
         if weight.dtype != feat.dtype and weight.dtype not in (
-            native.real_dtype(feat.dtype), autocast_dtype(feat)):
+            native.real_dtype(feat.dtype),
+            autocast_dtype(feat),
+        ):
             raise TypeError(f"feat must have the layer's dtype {weight.dtype}, got {feat.dtype}")
     adjacency = adjacency_of(graph, feat.shape[0])
     if feat.shape[0] != adjacency.num_src:

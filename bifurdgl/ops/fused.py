@@ -94,7 +94,11 @@ class _Fused(torch.autograd.Function):
         if saves and saved is None:
             saved = _forward_op(*arguments)[1]
         grads = _backward_op(*arguments, *_arguments(transposed), saved, out_grad, wanted)
-        return None, None, *[grad if want else None for grad, want in zip(grads, wanted, strict=True)]
+        return (
+            None,
+            None,
+            *[grad if want else None for grad, want in zip(grads, wanted, strict=True)],
+        )
 
 
 def _general_grads(
@@ -173,7 +177,9 @@ def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
         want and (t is None or not t.is_floating_point())
         for t, want in zip(inputs, wanted, strict=True)
     ):
-        raise ValueError(f"wanted must have a flag for each input that has a gradient, got {wanted}")
+        raise ValueError(
+            f"wanted must have a flag for each input that has a gradient, got {wanted}"
+        )
     if (matrix is None) != (transposed is None):
         raise ValueError("the matrix and its transpose must come together, got only one")
     transposed_fields = _checked_fields(transposed, feat)

@@ -34,7 +34,7 @@ def split_layers(tensors: Tensors, layers: int, length: int | None = None) -> li
             columns.append(tensor.split(length) if length else tensor.unbind())
         else:
             raise ValueError(f"{spec.name} must have 1 or {layers} slices, got {tensor.shape[0]}")
-    return [Tensors(*row) for row in zip(*columns, strict=True)]  # type: ignore[arg-type]
+    return [Tensors(*row) for row in zip(*columns, strict=True)]
 
 
 def plain_layer(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:

@@ -28,7 +28,9 @@ def hop(matrix: Matrix, source: Tensor, scale: float = 1.0, *addends: Addend) ->
 
     `source` is (cols, width), and the addends and the result are (rows, width), in one dtype.
     """
-    first, second = (*addends, *[_ABSENT] * (2 - len(addends)))
+    if len(addends) > 2:
+        raise ValueError(f"a hop takes at most 2 addends, got {len(addends)}")
+    first, second = (*addends, _ABSENT, _ABSENT)[:2]
     terms = source, scale, *first, *second
     if _takes_op():
         return _hop_op(*matrix.arguments(), *terms)

@@ -12,7 +12,6 @@ from ..runtime.modes import (
     as_literal,
     is_compiling,
     lasting_tensors,
-    refuses_lasting_tensors,
 )
 from .hop import edge_dot, hop
 
@@ -84,7 +83,7 @@ def weighted(
     """The unnormalised matrix: `edge_weight`, (E,) or (E, 1), times any stored weights."""
     entries, weight = adjacency.entries(device), adjacency.weight
     if weight is not None:
-        weight = (as_literal(weight) if refuses_lasting_tensors() else weight).to(device, real)
+        weight = as_literal(weight).to(device, real)
     if edge_weight is not None:
         if isinstance(edge_weight, Tensor) and edge_weight.dim() == 2:
             edge_weight = edge_weight.squeeze(1)

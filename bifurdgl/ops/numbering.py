@@ -16,8 +16,10 @@ _FEWEST_BYTES = 1 << 22
 # Costs, in the time that it takes to gather one number.
 _PRODUCT, _ELEMENTWISE = 1 / 8, 8
 _SEARCH_PER_ENTRY, _SEARCH_PER_NODE = 400, 2000
-# A call seeks a numbering only if it takes this many times as long as the search.
-_MARGIN = 5
+# With more nodes than this, the search misses the cache and takes three times as long.
+_CACHED_NODES = 1 << 16
+# A call seeks a numbering only if it takes this many times as long, so depth has no cliff.
+_MARGIN = 12
 
 
 def numbering_for(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Renumbered | None:
@@ -44,6 +46,7 @@ def numbering_for(matrix: Matrix | None, tensors: Tensors, settings: Settings) -
     else:
         cost = pattern.inference_cost = pattern.inference_cost + cost
     search = pattern.entries * _SEARCH_PER_ENTRY + nodes * _SEARCH_PER_NODE
+    search *= 3 if nodes > _CACHED_NODES else 1
     return pattern.renumbered() if cost >= _MARGIN * search else None
 
 

@@ -107,8 +107,9 @@ def refuses_lasting_tensors() -> bool:
 
 
 def as_literal(value: Any) -> Any:
-    """A lasting tensor as `torch.tensor` would bring it into a trace. Other values pass through."""
-    return torch.ops.aten.lift_fresh_copy(value) if type(value) is Tensor else value
+    """`value`, or where a real tensor is refused, as `torch.tensor` would bring it in."""
+    lifts = refuses_lasting_tensors() and type(value) is Tensor
+    return torch.ops.aten.lift_fresh_copy(value) if lifts else value
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ gradients' buffers, the slicing by layer and the renumbering are all derived fro
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -74,7 +75,11 @@ class Plan:
         device: torch.device,
         *described: Description,
     ) -> None:
-        self.layers, self.dtype, self.device = check_int("layers", settings.layers, 1), dtype, device
+        self.layers, self.dtype, self.device = (
+            check_int("layers", settings.layers, 1),
+            dtype,
+            device,
+        )
         check_choice("feat's dtype", dtype, FLOAT_DTYPES)
         check_choice("basis", settings.basis, native.BASES)
         check_choice("activation", settings.activation, native.ACTIVATIONS)
@@ -126,7 +131,7 @@ class Plan:
         check_tensor(spec.name, like, (*slices, *wanted), dtypes)
         if device != self.device:
             raise ValueError(f"{spec.name} must be on device {self.device}, got {device}")
-        return one.numel() if slices.numel() > 1 else 0
+        return one.numel() if math.prod(slices) > 1 else 0
 
     def _square(self, matrix: dict[str, Any] | None, nodes: int) -> dict[str, Any]:
         if matrix is None or not self.order:

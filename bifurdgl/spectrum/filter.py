@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import bases, native
+from .. import bases
 from ..checks import check_number
-from ..csr import Csr, checked_pattern
+from ..graph import Matrix
 from ..ops.aggregate import checked_coeffs
+from ..ops.hop import Addend
+from ..ops.polynomial import Operator, clenshaw
+from ..runtime import native
 
 OVERFLOW = "P(A) must be finite in float64, but it overflows; scale coeffs down"
 
@@ -81,22 +84,16 @@ class Filter(NamedTuple):
     def times(self, multiply: Callable[[Any], Any], vector: Any) -> Any:
         """P(A) vector, where multiply(x) = A x."""
 
-        def step(source: Any, scale: float, own: Any, a: float, lag: Any, b: float) -> Any:
-            return scale * multiply(source) + a * own + (b * lag if b else 0)
+        def step(source: Any, scale: float, *addends: Any) -> Any:
+            return sum((s * addend for addend, s in addends if s), scale * multiply(source))
 
-        return self.apply(step, vector) if self.order else self.coeffs[0] * vector
+        return self.apply(step, vector)
 
-    def apply(self, step: Callable[..., Any], vector: Any) -> Any:
-        """P(A) vector for order ≥ 1, where step(x, s, u, a, v, b) = s · A x + a · u + b · v."""
-        chebyshev = self.basis == "chebyshev"
-        current, scale, lagged = vector, self.coeffs[-1], (None, 0.0)
-        for k in reversed(range(self.order)):
-            lead = 2.0 if chebyshev and k else 1.0
-            following = step(current, lead * scale, vector, self.coeffs[k], *lagged)
-            if chebyshev:
-                lagged = current, -scale
-            current, scale = following, 1.0
-        return current
+    def apply(self, operator: Operator, vector: Any) -> Any:
+        """P(A) vector, in an array of its own."""
+        if not self.order:
+            return self.coeffs[0] * vector
+        return clenshaw(operator, [(vector, theta) for theta in self.coeffs], self.basis)
 
 
 IDENTITY = Filter((0.0, 1.0))
@@ -110,31 +107,28 @@ class Product(Protocol):
     ) -> Tensor: ...
 
 
-def vector_product(matrix: Csr, polynomial: Filter = IDENTITY, transposed: bool = False) -> Product:
-    """v ↦ P(A) v or P(Aᵀ) v, for contiguous vectors of the matrix's dtype and device.
+def vector_product(matrix: Matrix, polynomial: Filter = IDENTITY) -> Product:
+    """v ↦ P(A) v, for contiguous vectors of the matrix's dtype and device.
 
-    The matrix is checked once, here: on a small graph a hop's checks cost more than the hop.
+    The call is laid out once, here: on a small graph that costs more than the hop.
     """
-    value = matrix.value.contiguous()
-    pattern = checked_pattern(matrix.rowptr, matrix.col, matrix.cols, value.device)
-    if transposed:
-        pattern, value = pattern.transposed(value)
-    head = native.DTYPE_CODES[value.dtype], *pattern.fields(value), 1
-    run = native.runner("hop", value.device)
+    fields, value = matrix.fields(), matrix.value
+    call = native.extension.HopCall(dtype=native.DTYPES[value.dtype], matrix=fields, width=1)
+    run = native.entry("hop", value.device)
 
-    def step(source: Tensor, scale: float, own: Tensor, a: float, lag: Any, b: float) -> Tensor:
+    def step(source: Tensor, scale: float, first: Addend, second: Any = (None, 0.0)) -> Tensor:
         out = torch.empty_like(source)
-        addends = own.data_ptr(), native.address(lag), a, b
-        run((*head, source.data_ptr(), scale, *addends, out.data_ptr()))
+        terms = {"source": source, "scale": scale, "first": first[0], "first_scale": first[1]}
+        run(call, {"out": out, "second": second[0], "second_scale": second[1], **terms})
         return out
 
-    step.owned = pattern, value  # type: ignore[attr-defined]  # the memory that `head` points to
+    step.owned = matrix, fields  # type: ignore[attr-defined]  # the memory that `call` points to
 
     def one_hop(vector: Tensor, addend: Tensor | None = None, scale: float = 0.0) -> Tensor:
-        return step(vector, polynomial.coeffs[1], vector, polynomial.coeffs[0], addend, scale)
+        return step(vector, polynomial.coeffs[1], (vector, polynomial.coeffs[0]), (addend, scale))
 
     def any_order(vector: Tensor, addend: Tensor | None = None, scale: float = 0.0) -> Tensor:
-        out = polynomial.apply(step, vector) if polynomial.order else polynomial.coeffs[0] * vector
+        out = polynomial.apply(step, vector)
         return out if addend is None else out.add_(addend, alpha=scale)
 
     return one_hop if polynomial.order == 1 else any_order

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import bases
-from ..adjacency import Adjacency, Edges
 from ..checks import check_choice, check_number, check_tensor
-from ..csr import Csr, row_of_each_entry
-from ..graph import Graph, adjacency_of, is_dgl_graph
-from ..ops.matrix import NORMS, normalized, weighted
+from ..graph import Adjacency, Edges, Graph, Matrix, adjacency_of, is_dgl_graph
+from ..ops.normalize import NORMS, normalized, weighted
+from ..runtime.modes import is_tracing
 from .filter import ConvergenceError, Filter, Product, random_like, vector_product
 from .lanczos import PeakInsideError, lanczos, reaches
 
@@ -52,6 +51,10 @@ class Spectrum:
         num_nodes: int | None = None,
         tol: float = 1e-4,
     ) -> None:
+        if is_tracing():
+            raise RuntimeError(
+                "a spectrum must be found outside a trace, got fake or traced tensors"
+            )
         self.adjacency = adjacency = adjacency_of(graph, num_nodes)
         if adjacency.kind != "graph" or not adjacency.num_dst:
             raise ValueError(
@@ -72,18 +75,23 @@ class Spectrum:
             raise ValueError("the graph's edge weights must be finite, got NaN or infinity")
 
     @staticmethod
-    def of(matrix: Csr) -> "Spectrum":
+    def of(matrix: Matrix) -> "Spectrum":
         """The spectrum of `matrix` as it stands."""
-        rows = row_of_each_entry(matrix.rowptr, len(matrix.col))
-        edges = Edges(matrix.col, rows, matrix.cols, matrix.rows, matrix.value)
+        edges = Edges(
+            matrix.pattern.col,
+            matrix.pattern.row_of_each_entry(),
+            matrix.cols,
+            matrix.rows,
+            matrix.value,
+        )
         return Spectrum(Adjacency(edges), "none")
 
     @torch.no_grad()
-    def _normalized(self, norm: str) -> Csr:
+    def _normalized(self, norm: str) -> Matrix:
         return normalized(self.adjacency, norm, torch.float64, self.device, self.edge_weight)
 
     @cached_property
-    def _weights(self) -> Csr:
+    def _weights(self) -> Matrix:
         with torch.no_grad():
             return weighted(self.adjacency, torch.float64, self.device, self.edge_weight)
 
@@ -97,7 +105,7 @@ class Spectrum:
         x, weights = self._start, self._weights
         if self.is_weighted:
             # Each node is judged by its own edges, or heavy ones elsewhere would hide a difference.
-            gap = vector_product(weights)(x) - vector_product(weights, transposed=True)(x)
+            gap = vector_product(weights)(x) - vector_product(weights.transposed())(x)
             return bool((gap.abs() <= 1e-13 * self.degrees).all())
         y = random_like((self.nodes,), self.device, seed=1)
         at_x, at_y = map(vector_product(weights), (x, y))
@@ -105,11 +113,11 @@ class Spectrum:
 
     @cached_property
     def degrees(self) -> Tensor:
-        sizes = self._weights._replace(value=self._weights.value.abs())
+        sizes = Matrix(self._weights.pattern, self._weights.value.abs())
         return vector_product(sizes)(torch.ones_like(self._start))
 
     @cached_property
-    def _symmetric_form(self) -> Csr:
+    def _symmetric_form(self) -> Matrix:
         """D⁻¹W and WD⁻¹ are similar to D^-½ W D^-½, so they have its eigenvalues."""
         return self._normalized("both") if self.norm in ("right", "left") else self.matrix
 
@@ -132,7 +140,7 @@ class Spectrum:
         """A as a SciPy CSR matrix, with each entry stored once and none of them zero."""
         from scipy.sparse import csr_matrix
 
-        arrays = self.matrix.value, self.matrix.col, self.matrix.rowptr
+        arrays = self.matrix.value, self.matrix.pattern.col, self.matrix.pattern.rowptr
         parts = tuple(array.detach().cpu().numpy() for array in arrays)
         converted = csr_matrix(parts, (self.nodes, self.nodes), copy=True)
         converted.sum_duplicates()

@@ -11,9 +11,10 @@ from .. import bases
 from ..activations import Activation, as_function
 from ..checks import check_choice, check_int, check_number, check_tensor
 from ..graph import Graph
-from ..ops.aggregate import poly_aggregate
-from ..ops.layers import poly_layer
-from ..ops.matrix import NORMS
+from ..ops.aggregate import as_tensor, poly_aggregate
+from ..ops.normalize import NORMS
+from ..ops.route import run_layers
+from ..runtime.plan import Settings, Tensors
 from ..spectrum import Filter, Mode, Spectrum
 from .activation import AssumptionError, expand_activation, in_float64, slope_at_rest
 
@@ -74,7 +75,8 @@ class Dynamics:
     def filtered(self, state: Tensor) -> Tensor:
         """P(A) state."""
         coeffs, basis = self.filter
-        return poly_layer(self.spectrum.matrix, state, None, coeffs, basis=basis)
+        tensors = Tensors(state, coeffs=as_tensor(coeffs, state))
+        return run_layers(self.spectrum.matrix, tensors, Settings(basis=basis))
 
     def step(self, state: Tensor, coupling: float | Tensor, drive: float | Tensor = 0.0) -> Tensor:
         """φ(coupling · P(A) state + drive)."""
@@ -89,7 +91,7 @@ class Dynamics:
     def frequency(self, state: Tensor) -> Tensor:
         """xᵀAx / xᵀx for each column: a single mode's eigenvalue of A. 1 is the smoothest."""
         state = self.checked("state", state)
-        image = poly_layer(self.spectrum.matrix, state, None, (0.0, 1.0))
+        image = run_layers(self.spectrum.matrix, Tensors(state), Settings())
         return (state * image).sum(0) / state.square().sum(0)
 
     def require_symmetry(self) -> None:

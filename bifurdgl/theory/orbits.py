@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..activations import fused_name
 from ..checks import check_int, check_number, check_tensor
-from ..ops.layers import poly_stack
+from ..ops.route import run_layers
+from ..runtime.plan import Settings, Tensors
 from ..spectrum import ConvergenceError
 from ..spectrum.filter import random_like
 from .branch import checked_weight
@@ -45,9 +46,9 @@ def _advance(dynamics: Dynamics, state: Tensor, weights: Tensor, steps: int) -> 
             state = dynamics.step(mixed.flatten(1), 1.0).view(state.shape)
         return state
     weight, coeffs = torch.block_diag(*weights)[None], state.new_tensor([dynamics.filter.coeffs])
-    settings = steps, dynamics.activation, dynamics.filter.basis
+    settings = Settings(steps, dynamics.filter.basis, dynamics.activation)
     matrix = dynamics.spectrum.matrix
-    return poly_stack(matrix, state.flatten(1), weight, coeffs, None, *settings).view(state.shape)
+    return run_layers(matrix, Tensors(state.flatten(1), weight, coeffs), settings).view(state.shape)
 
 
 def _settle(

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from .. import bases
 from ..graph import Graph, adjacency_of
 from ..nn.poly import PolyStack
-from ..ops.aggregate import graph_for, matrix_for
-from ..ops.layers import poly_stack
-from ..ops.stack import per_layer
+from ..ops.aggregate import operands
+from ..ops.general import split_layers
+from ..ops.route import run_layers
+from ..runtime.plan import Settings, Tensors
 from ..spectrum.filter import random_like
 from .dynamics import dirichlet_energy
 
@@ -38,12 +39,11 @@ def _layer_by_layer(
     feat: Tensor,
     edge_weight: Tensor | None = None,
 ) -> Tensor:
-    coeffs, basis = bases.native_form(stack.coeffs, stack.basis)
-    matrix = matrix_for(graph_for(graph, feat), feat, coeffs, stack.norm, edge_weight)
-    slices = (per_layer(p, stack.num_layers) for p in (stack.weight, coeffs, stack.bias))
-    for index, (weight, thetas, bias) in enumerate(zip(*slices, strict=True)):
-        parameters = weight[None], thetas[None], None if bias is None else bias[None]
-        feat = record(index, poly_stack(matrix, feat, *parameters, 1, stack.activation, basis))
+    thetas, basis = bases.native_form(stack.coeffs, stack.basis)
+    weight, layers, settings = stack.weight, stack.num_layers, Settings(1, basis, stack.activation)
+    matrix, feat, coeffs = operands(graph, feat, weight, thetas, stack.norm, edge_weight, layers)
+    for index, own in enumerate(split_layers(Tensors(feat, weight, coeffs, stack.bias), layers)):
+        feat = record(index, run_layers(matrix, own._replace(feat=feat), settings))
     return feat
 
 

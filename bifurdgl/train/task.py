@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from ..graph import Adjacency
 from ..datasets import Dataset
+from ..graph import Adjacency
 from ..nn.polygnn import SparseFeatures
 from ..ops.normalize import prepare
 
