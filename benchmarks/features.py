@@ -55,6 +55,44 @@ def prepare(cell: Cell) -> Builders:
     return {name: functools.partial(build, hop) for name, hop in hops.items()}
 
 
+def overhead(cell: Cell) -> Builders:
+    """One layer on a tiny graph, beside torch's product and sine: what a call costs in itself."""
+    edges = rivals.edge_index(graphs.adjacency(cell.graph)).to(cell.device)
+    graph, layer = bifurdgl.prepare(edges), bifurdgl.nn.PolyConv(cell.width, cell.width)
+    feat, out_grad = torch.randn(2, graph.num_src, cell.width, device=cell.device)
+    feat, weight = feat.requires_grad_(), layer.to(cell.device).weight
+
+    def build(forward: Callable[[], Tensor], inputs: list[Tensor], role: str) -> Entry:
+        return Entry(lambda: torch.autograd.grad(forward(), inputs, out_grad), answer=None, role=role)
+
+    return {
+        OURS: lambda: build(lambda: layer(graph, feat), [feat, *layer.parameters()], ""),
+        "torch alone": lambda: build(lambda: (feat @ weight).sin(), [feat, weight], "context"),
+    }
+
+
+def learned_weights(cell: Cell) -> Builders:
+    """A stack's training step with edge weights that take a gradient, and with the same fixed."""
+    edges = rivals.edge_index(graphs.adjacency(cell.graph)).to(cell.device)
+    torch.manual_seed(0)
+    graph, weights = bifurdgl.prepare(edges), torch.rand(edges.shape[1], device=cell.device) + 0.5
+    stack = bifurdgl.nn.PolyStack(cell.width, cell.layers, cell.order).to(cell.device)
+    feat, out_grad = torch.randn(2, graph.num_src, cell.width, device=cell.device)
+    shared = [feat.requires_grad_(), *stack.parameters()]
+
+    def build(learned: bool) -> Entry:
+        edge_weight = weights.clone().requires_grad_(learned)
+        inputs = [*shared, *[edge_weight] * learned]
+
+        def step() -> tuple[Tensor, ...]:
+            out = stack(graph, feat, edge_weight)
+            return out.detach(), *torch.autograd.grad(out, inputs, out_grad)[: len(shared)]
+
+        return Entry(step, role="" if learned else "context")
+
+    return {OURS: lambda: build(True), "fixed weights": lambda: build(False)}
+
+
 def _operator(cell: Cell, coeffs: Sequence[float], dtype: type) -> LinearOperator:
     matrix = graphs.normalized(graphs.adjacency(cell.graph)).astype(dtype)
 

@@ -96,6 +96,8 @@ def features(data: Path | None) -> list[Cell]:
         *(Cell(kind, graph, order=2, layers=1) for kind in kinds for graph in three),
         *(replace(spectral, graph=graph) for graph in three),
         *(replace(spectral, kind="critical_", graph=graph) for graph in (cora, pubmed)),
+        Cell("overhead", "mesh:16", width=16),
+        *(Cell("learned_weights", graph, order=2, budget=3) for graph in (cora, photo)),
         Cell("epoch", graphs.resolve("cora", data, graphs.BLOCK_MODEL)),
         Cell("import"),
     ]

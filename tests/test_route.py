@@ -152,11 +152,11 @@ def test_tensors_whose_memory_is_not_their_values():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_fading_signal_never_becomes_subnormal(device, dtype):
     smallest = torch.finfo(dtype).tiny
-    stack = nn.PolyStack(16, 8, 1, coeffs=[0.3, 0.2]).to(dtype)
-    feat = (torch.randn(61, 16, dtype=dtype) * smallest * 1000).requires_grad_()
+    stack = nn.PolyStack(16, 8, 1, coeffs=[0.45, 0.05]).to(dtype)
+    feat = (torch.randn(61, 16, dtype=dtype) * smallest * 5000).requires_grad_()
     out = stack(EDGES, feat)
     for result in (out, *torch.autograd.grad(out, feat, feat.detach())):
-        assert result.any() and not result.all()
+        assert result.any() and not result.all(), "the signal must be on the edge of fading"
         assert result[result != 0].abs().min() >= smallest
     assert torch.tensor(smallest, dtype=dtype) / 4 > 0, "the thread's own mode must be restored"
 
@@ -203,7 +203,8 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from bifurdgl import init, nn
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
 mesh, graph = init_device_mesh("cpu", (1,)), torch.randint(20, (2, 80))
 models = [nn.PolyGNN(5, 4, 3, 3, bias=True) for _ in range(2)]
 fully_shard(models[1], mesh=mesh)
@@ -227,7 +228,7 @@ def test_sharded_parameters_can_be_set():
 
 WITHOUT_PRIVATE_NAMES = """
 import torch
-names = "_len_torch_dispatch_stack", "_AutoDispatchBelowAutograd", "_has_storage", "_get_dispatch_mode"
+names = "_len_torch_dispatch_stack", "_has_storage", "_get_dispatch_mode"
 hidden = {name: vars(torch._C).pop(name) for name in names}
 from bifurdgl import nn, reference
 vars(torch._C).update(hidden)

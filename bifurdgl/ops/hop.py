@@ -15,8 +15,8 @@ from ..checks import check_tensor
 from ..graph import Matrix, Pattern
 from ..runtime import native
 from ..runtime.modes import can_bypass_dispatcher, is_watched, needs_grad, needs_single_hops
-from ..runtime.private import below_autograd, is_compiling, is_transforming
-from ..runtime.registry import register
+from ..runtime.private import is_compiling, is_transforming
+from ..runtime.registry import register_differentiable
 
 Addend = tuple[Tensor, float]
 _ABSENT = None, 0.0
@@ -112,8 +112,7 @@ class _Hop(torch.autograd.Function):
         matrix, terms = with_value(*args[:2]), args[2:]
         if matrix.pattern.trusted and can_bypass_dispatcher(args[1], terms[0], terms[2], terms[4]):
             return _run_hop(matrix, *terms)
-        with below_autograd():
-            return _hop_op(*matrix.arguments(), *terms)
+        return _hop_forward_op(*matrix.arguments(), *terms)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -169,8 +168,7 @@ class _EdgeDot(torch.autograd.Function):
         pattern, left, right = args
         if pattern.trusted and can_bypass_dispatcher(left, right):
             return _run_edge_dot(pattern, left, right)
-        with below_autograd():
-            return _edge_dot_op(*pattern.arguments(), left, right)
+        return _edge_dot_forward_op(*pattern.arguments(), left, right)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -220,14 +218,14 @@ def _edge_dot_kernel(*args: Any) -> Tensor:
     return _run_edge_dot(pattern, left, right)
 
 
-_hop_op = register(
+_hop_op, _hop_forward_op = register_differentiable(
     f"hop({Matrix.SCHEMA.format('')}, Tensor source, float scale, "
     "Tensor? first, float first_scale, Tensor? second, float second_scale) -> Tensor",
     _hop_kernel,
     lambda value, rowptr, *args: args[-6].new_empty((rowptr.shape[0] - 1, args[-6].shape[1])),
     lambda *args: _Hop.apply(Matrix.of_arguments(args[:-6]), args[0], *args[-6:]),
 )
-_edge_dot_op = register(
+_edge_dot_op, _edge_dot_forward_op = register_differentiable(
     f"edge_dot({Pattern.SCHEMA.format('')}, Tensor left, Tensor right) -> Tensor",
     _edge_dot_kernel,
     lambda _, col, *args: col.new_empty(col.shape, dtype=native.real_dtype(args[-1].dtype)),

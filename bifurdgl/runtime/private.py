@@ -40,8 +40,6 @@ count_dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
 has_storage = _find("_C._has_storage", _always)
 is_lazy_zero = _find("Tensor._is_zerotensor", _never)
 assert_in_graph = _find("_assert_async", _nothing)
-# Inside an autograd.Function, this keeps an op from coming back to that Function.
-below_autograd = _find("_C._AutoDispatchBelowAutograd", None) or torch.inference_mode
 
 _is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included", _never)
 _PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch", None)

@@ -22,3 +22,11 @@ def register(
     if autograd is not None:
         _library.impl(name, autograd, "Autograd")
     return getattr(torch.ops.bifurdgl, name).default
+
+
+def register_differentiable(
+    schema: str, kernel: Callable[..., Any], meta: Callable[..., Any], autograd: Callable[..., Any]
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The op, and a twin without a derivative, which its Function can call and not come back."""
+    twin = register(schema.replace("(", "_forward(", 1), kernel, meta)
+    return register(schema, kernel, meta, autograd), twin
