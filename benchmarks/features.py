@@ -63,7 +63,9 @@ def overhead(cell: Cell) -> Builders:
     feat, weight = feat.requires_grad_(), layer.to(cell.device).weight
 
     def build(forward: Callable[[], Tensor], inputs: list[Tensor], role: str) -> Entry:
-        return Entry(lambda: torch.autograd.grad(forward(), inputs, out_grad), answer=None, role=role)
+        return Entry(
+            lambda: torch.autograd.grad(forward(), inputs, out_grad), answer=None, role=role
+        )
 
     return {
         OURS: lambda: build(lambda: layer(graph, feat), [feat, *layer.parameters()], ""),

@@ -76,16 +76,16 @@ def count_unfused(edges, width, order, layers):
 
 def count_fused(edges, width, order, layers):
     """Launches and scratch as the emulator saw them; the other bytes follow from csrc/stack.h."""
-    gpu, scratch, allocate = emulator.load(), [0], workspace.empty
+    gpu, scratch, allocate = emulator.load(), [0], workspace.borrow
 
-    def recording(shape, dtype, device):
-        if dtype == torch.uint8:
-            scratch.append(shape[0])
-        return allocate(shape, dtype, device)
+    def recording(device, size):
+        if sys._getframe(1).f_code.co_name != "_stack":  # which borrows the work buffers
+            scratch.append(size)
+        return allocate(device, size)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         gpu.install(monkeypatch, multiprocessors=MULTIPROCESSORS)
-        monkeypatch.setattr(workspace, "empty", recording)
+        monkeypatch.setattr(workspace, "borrow", recording)
         graph, stack = prepare(edges, num_nodes=NODES), PolyStack(width, layers, order)
         feat = torch.randn(NODES, width, requires_grad=True)
         stack(graph, feat)  # normalises the matrix

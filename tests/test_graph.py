@@ -142,7 +142,7 @@ def test_workspaces_are_reused_bounded_and_given_back():
 
     def step(layers):
         PolyStack(64, layers)(graph, torch.randn(61, 64)).sum().backward()
-        return {block.ctypes.data: block.size for block in workspace.idle_blocks()}
+        return {block.address: block.size for block in workspace.idle_blocks()}
 
     assert step(40) == step(40) != {}
     for layers in range(41, 60):

@@ -36,7 +36,7 @@ def test_the_kernel_is_at_most_five_calls_from_forward(make, monkeypatch):
 
     monkeypatch.setattr(native, "entry", lambda *where: partial(kernel, entry(*where)))
     layer(graph, feat)
-    assert depths == [5]
+    assert len(depths) == 1 and depths[0] <= 5
 
 
 def test_graphs_of_any_size_share_a_plan():

@@ -60,7 +60,7 @@ class Adjacency:
         entries = self._entries[device]
         if self.traced or not refuses_lasting_tensors():
             return entries
-        return Reordered(entries.pattern.for_this_mode(), as_literal(entries.order))
+        return Reordered(entries.pattern.as_literal(), as_literal(entries.order))
 
     def _copied(self, device: torch.device) -> Reordered:
         pattern, order = self._entries[self.device]

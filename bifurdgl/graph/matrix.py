@@ -180,9 +180,7 @@ class Pattern:
         pattern.schedule = self.schedule
         return pattern
 
-    def for_this_mode(self) -> "Pattern":
-        if not refuses_lasting_tensors():
-            return self
+    def as_literal(self) -> "Pattern":
         return Pattern.of_arguments([as_literal(each) for each in self.arguments()])
 
 
@@ -199,9 +197,14 @@ class Matrix:
         self.pattern, self.value, self.is_constant = pattern, value, is_constant
         self.rows, self.cols = pattern.rows, pattern.cols
         self._forms: dict[str, Matrix] = {}
+        self._fields: dict[str, Any] | None = None
 
     def transposed(self) -> "Matrix":
         return self._forms.get("transposed") or self.form("transposed", self.pattern.transposed())
+
+    def knowing(self, transposed: "Matrix") -> "Matrix":
+        self._forms["transposed"] = transposed
+        return self
 
     def form(self, name: str, entries: Reordered) -> "Matrix":
         """The same values on a reordering of the pattern."""
@@ -214,7 +217,9 @@ class Matrix:
         return self._forms[name]
 
     def fields(self) -> dict[str, Any]:
-        return self.pattern.fields(self.value.contiguous())
+        if self._fields is None or native.runs_cuda(self.value.device):
+            self._fields = self.pattern.fields(self.value.contiguous())
+        return self._fields
 
     def arguments(self) -> tuple[Any, ...]:
         return self.value, *self.pattern.arguments()
@@ -229,8 +234,9 @@ class Matrix:
         return Matrix(pattern, self.value)
 
     def for_this_mode(self) -> "Matrix":
-        pattern = self.pattern.for_this_mode()
-        return self if pattern is self.pattern else Matrix(pattern, as_literal(self.value))
+        if not refuses_lasting_tensors():
+            return self
+        return Matrix(self.pattern.as_literal(), as_literal(self.value))
 
 
 def _blank(like: Tensor, rows: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The fused route: one Function around a plan, and the registered ops that run the same plan."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 from ..checks import check_tensor
 from ..graph import Matrix
 from ..runtime import native
-from ..runtime.modes import can_bypass_dispatcher, is_transforming, is_watched, needs_grad
-from ..runtime.plan import SPECS, Settings, Tensors, is_linear, plan_for, saved_fields
+from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad
+from ..runtime.plan import SPECS, Plan, Settings, Tensors, is_linear, plan_for, saved_fields
 from ..runtime.registry import register
 from .general import general_loop
 from .hop import with_value
@@ -19,49 +20,41 @@ from .hop import with_value
 _VALUE, _FEAT, _COEFFS, _BIAS = (
     ("value", *Tensors._fields).index(name) for name in ("value", "feat", "coeffs", "bias")
 )
+_NO_GRADS = None, None, None
 
 
-def entry(value: Tensor | None, tensors: Tensors) -> Callable[..., Tensor]:
-    """The function that takes (matrix, settings, value, *tensors) down the fused route."""
-    if is_watched():
-        return _through_op
-    return _Fused.apply if needs_grad(value, *tensors) else _without_grad
-
-
-def _through_op(matrix: Matrix | None, settings: Settings, _: Any, *tensors: Any) -> Tensor:
-    return _stack_op(*_arguments(matrix), *tensors, *settings)
+def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Tensor]:
+    """The fused route for these arguments, ready to run."""
+    value = None if matrix is None or matrix.is_constant else matrix.value
+    if not ((matrix is None or matrix.pattern.trusted) and can_bypass_dispatcher(value, *tensors)):
+        return lambda: _stack_op(*_arguments(matrix), *tensors, *settings)
+    plan = plan_for(matrix, tensors, settings)
+    if needs_grad(value, *tensors):
+        return partial(_apply, plan, matrix, settings, value, *tensors)
+    return lambda: plan.forward(_fields(matrix), tensors)[0]
 
 
 def _arguments(matrix: Matrix | None) -> tuple[Any, ...]:
     return Matrix.ABSENT if matrix is None else matrix.arguments()
 
 
-def _is_direct(matrix: Matrix | None, *tensors: Tensor | None) -> bool:
-    return (matrix is None or matrix.pattern.trusted) and can_bypass_dispatcher(*tensors)
-
-
 def _fields(matrix: Matrix | None) -> dict[str, Any] | None:
     return None if matrix is None else matrix.fields()
 
 
-def _without_grad(matrix: Matrix | None, settings: Settings, value: Any, *given: Any) -> Tensor:
-    if not _is_direct(matrix, value, *given):
-        return _through_op(matrix, settings, value, *given)
-    tensors = Tensors(*given)
-    return plan_for(matrix, tensors, settings).forward(_fields(matrix), tensors)[0]
-
-
 class _Fused(torch.autograd.Function):
+    """Without a plan, it goes through the registered ops, which find theirs."""
+
     @staticmethod
-    def forward(ctx: Any, matrix: Matrix | None, settings: Settings, *inputs: Any) -> Tensor:
-        tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[2:]
-        learns_filter = wanted[_VALUE] or wanted[_COEFFS]
-        saves = saved_fields(tensors, settings, learns_filter)
-        ctx.matrix, ctx.settings, ctx.saves, ctx.plan = matrix, settings, saves, None
+    def forward(
+        ctx: Any, plan: Plan | None, matrix: Matrix | None, settings: Settings, *inputs: Any
+    ) -> Tensor:
+        tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[3:]
+        saves = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
+        ctx.call = plan, matrix, settings, saves
         kept = () if settings.checkpoint else saves
-        if _is_direct(matrix, *inputs):
-            ctx.plan = plan_for(matrix, tensors, settings)
-            out, saved = ctx.plan.forward(_fields(matrix), tensors, kept)
+        if plan is not None:
+            out, saved = plan.forward(_fields(matrix), tensors, kept)
         else:
             out, saved = _forward_op(*_arguments(matrix), *tensors, *settings, " ".join(kept))
         feat: Tensor | None = tensors.feat
@@ -74,31 +67,32 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, value, feat, *others = ctx.saved_tensors
-        matrix, settings, saves = with_value(ctx.matrix, value), ctx.settings, ctx.saves
-        wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled() or is_transforming()
+        plan, matrix, settings, saves = ctx.call
+        matrix = with_value(matrix, value)
+        wanted, again = ctx.needs_input_grad[3:], torch.is_grad_enabled() or is_transforming()
         if feat is None:
             feat = (torch.zeros if again else torch.empty)(
                 ctx.feat_shape, dtype=out_grad.dtype, device=out_grad.device
             )
         tensors = Tensors(feat, *others)
         if again:
-            return None, None, *_general_grads(matrix, value, tensors, settings, out_grad, wanted)
+            return *_NO_GRADS, *_general_grads(matrix, value, tensors, settings, out_grad, wanted)
         transposed = None if matrix is None else matrix.transposed()
-        if ctx.plan is not None and can_bypass_dispatcher(out_grad):
+        if plan is not None and can_bypass_dispatcher(out_grad, saved):
             fields = _fields(matrix) if wanted[_VALUE] or settings.checkpoint else None
             if saves and saved is None:
-                saved = ctx.plan.forward(fields, tensors, saves)[1]
-            call = fields, _fields(transposed), tensors, saves, saved, out_grad, wanted
-            return None, None, *ctx.plan.backward(*call)
+                saved = plan.forward(fields, tensors, saves)[1]
+            given = fields, _fields(transposed), tensors, saves, saved, out_grad, wanted
+            return *_NO_GRADS, *plan.backward(*given)
         arguments = *_arguments(matrix), *tensors, *settings, " ".join(saves)
         if saves and saved is None:
             saved = _forward_op(*arguments)[1]
         grads = _backward_op(*arguments, *_arguments(transposed), saved, out_grad, wanted)
-        return (
-            None,
-            None,
-            *[grad if want else None for grad, want in zip(grads, wanted, strict=True)],
-        )
+        return *_NO_GRADS, *[g if want else None for g, want in zip(grads, wanted, strict=True)]
+
+
+# Function.apply only adds the handling of function transforms, which never come this way.
+_apply = super(torch.autograd.Function, _Fused).apply
 
 
 def _general_grads(
@@ -210,7 +204,7 @@ def _backward_meta(*args: Any) -> tuple[Tensor, ...]:
 def _stack_autograd(*args: Any) -> Tensor:
     matrix, tensors, settings = _parsed(args)
     if needs_grad(args[0], *tensors):
-        return _Fused.apply(matrix, settings, args[0], *tensors)
+        return _Fused.apply(None, matrix, settings, args[0], *tensors)
     return _forward_op(*args, "")[0]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..checks import FLOAT_DTYPES, check_choice, check_tensor
-from ..graph import Adjacency, Graph, Matrix, adjacency_of
+from ..graph import Adjacency, Graph, Matrix, Pattern, adjacency_of
 from ..graph.reader import leads_with_destinations
 from ..runtime import native
 from ..runtime.modes import (
@@ -107,18 +107,26 @@ def _constant(adjacency: Adjacency, norm: str, real: torch.dtype, device: torch.
     if adjacency.weight is not None or device.type != "cpu":
         value = _by_weighted_degrees(adjacency, norm, real, device, None).value
         return Matrix(pattern, value, is_constant=True)
-    value, degrees = torch.empty_like(pattern.col, dtype=real), None
-    if norm == "in":
-        degrees = pattern.rowptr
-    elif pattern.transpose is not None:
-        degrees = pattern.transpose.pattern.rowptr
+    (of_row, of_column), transpose = _POWERS[norm], pattern.transpose
+    if norm == "in" or transpose is None:
+        return _by_counts(pattern, real, of_row, of_column, pattern if norm == "in" else None)
+    # Each pattern has the other's degrees at hand, which is faster than reordering the values.
+    transposed = _by_counts(transpose.pattern, real, of_column, of_row, pattern)
+    return _by_counts(pattern, real, of_row, of_column, transpose.pattern).knowing(transposed)
+
+
+def _by_counts(
+    pattern: Pattern, real: torch.dtype, of_row: float, of_column: float, columns: Pattern | None
+) -> Matrix:
+    """The rows of `columns` have the columns' degrees. Without it, they are counted."""
+    value = torch.empty_like(pattern.col, dtype=real)
     native.extension.normalize(
         torch.get_num_threads(),
         dtype=native.DTYPES[real],
         matrix=pattern.fields(),
-        row_power=_POWERS[norm][0],
-        column_power=_POWERS[norm][1],
-        column_degrees=degrees,
+        row_power=of_row,
+        column_power=of_column,
+        column_degrees=None if columns is None else columns.rowptr,
         out=value,
     )
     return Matrix(pattern, value, is_constant=True)

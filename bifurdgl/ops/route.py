@@ -37,9 +37,9 @@ def run_layers(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> T
     numbering = numbering_for(matrix, tensors, settings) if fuses and settings.layers > 1 else None
     if numbering is not None and matrix is not None:
         matrix, tensors, restore = in_numbering(numbering, matrix, tensors)
-    value, feat = _learned_value(matrix), tensors.feat
+    feat = tensors.feat
     if not settings.checkpoint:
-        feat = fused.entry(value, tensors)(matrix, settings, value, *tensors)
+        feat = fused.call(matrix, tensors, settings)()
     else:
         # Keeping the input of every √(layers / 2)-th layer needs the least memory.
         length = math.ceil(math.sqrt(settings.layers / 2))
@@ -47,16 +47,12 @@ def run_layers(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> T
             part = part._replace(feat=feat)
             few = settings._replace(layers=min(length, settings.layers - index * length))
             if fuses:
-                feat = fused.entry(value, part)(matrix, few, value, *part)
+                feat = fused.call(matrix, part, few)()
             else:
                 feat = torch.utils.checkpoint.checkpoint(
                     general_loop, matrix, part, few, _in_parts, use_reentrant=False
                 )
     return feat if numbering is None else restore(feat)
-
-
-def _learned_value(matrix: Matrix | None) -> Tensor | None:
-    return None if matrix is None or matrix.is_constant else matrix.value
 
 
 def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
@@ -82,8 +78,7 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
     if not isinstance(settings.activation, str):
         return as_function(settings.activation)(_in_parts(matrix, tensors, linear))
     if _fuses(matrix, tensors, settings):
-        value = _learned_value(matrix)
-        return fused.entry(value, tensors)(matrix, settings, value, *tensors)
+        return fused.call(matrix, tensors, settings)()
     if matrix is not None and weight is not None:
         if aggregates_first(matrix, feat, weight.shape[-1], coeffs):
             feat = _in_parts(matrix, Tensors(feat, coeffs=coeffs), linear)

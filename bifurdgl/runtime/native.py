@@ -87,7 +87,7 @@ def entry(name: str, device: torch.device) -> Callable[[Any, dict[str, Any]], No
     backend, workers, index, stream, tf32 = target(device)
     launch = {"workers": workers, "device": index, "stream": stream, "tf32": tf32}
     run = functools.partial(
-        getattr(backend, name), launch, lambda size: workspace.empty((size,), torch.uint8, device)
+        getattr(backend, name), launch, functools.partial(workspace.borrow, device)
     )
     if device.type != "cuda" or index == torch.cuda.current_device():
         return run

@@ -91,6 +91,7 @@ class Plan:
             self.sizes["width"] = in_width
         strides = {spec.name: self._checked_stride(spec, *given[spec]) for spec in given}
         self.width = self.sizes["width"]
+        self._row_bytes = self.width * dtype.itemsize
         order = check_int("the number of coeffs", self.sizes.get("terms", 1 + has_matrix), 1) - 1
         if order and not has_matrix:
             raise ValueError(f"the matrix must be given for order {order}, got None")
@@ -157,7 +158,7 @@ class Plan:
                 check_tensor(name, tensor, shape, (dtype or self.dtype,), self.device)
             stack[name] = tensor.contiguous()
         if work:
-            stack["work"] = workspace.empty((work * nodes * self.width,), self.dtype, self.device)
+            stack["work"] = workspace.borrow(self.device, work * nodes * self._row_bytes)
         return stack
 
     @staticmethod

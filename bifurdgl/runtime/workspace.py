@@ -2,8 +2,10 @@
 
 import bisect
 import math
+import operator
 import threading
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,29 +14,46 @@ from torch import Tensor
 _SMALLEST_POOLED = 1 << 18
 _HUGE_PAGE = 1 << 21
 
-# From the smallest block to the largest, and among equals the latest first.
-_idle: list[np.ndarray] = []
+
+class Block(NamedTuple):
+    size: int
+    address: int
+    memory: np.ndarray
+
+
+# From the smallest block to the largest, and among equals the latest first, as it is in cache.
+_idle: list[Block] = []
+_SIZE = operator.itemgetter(0)
 _lock = threading.Lock()
 # A block may come back at any point, even while its own thread holds the lock, so it waits here.
-_returned: deque[np.ndarray] = deque()
+_returned: deque[Block] = deque()
 
 
-class _Lease(np.ndarray):
-    """The start of a block, which is given back when the last tensor on it goes."""
+class Loan:
+    """A block of at least `size` bytes, for as long as this lives."""
 
-    block: np.ndarray
+    def __init__(self, size: int) -> None:
+        self.block = block = _reuse(size) or _new_block(size)
+        self.data_ptr = block.address.__int__
 
-    def __del__(self, returned: deque[np.ndarray] = _returned) -> None:
-        returned.append(self.block)
+    def __del__(self, returned: deque[Block] = _returned) -> None:
+        if hasattr(self, "block"):  # unless there was no memory for it
+            returned.append(self.block)
 
 
-def idle_blocks() -> list[np.ndarray]:
+class _Buffer(np.ndarray):
+    """Keeps a loan for as long as a tensor is on it."""
+
+    loan: Loan
+
+
+def idle_blocks() -> list[Block]:
     while _returned:
-        bisect.insort_left(_idle, _returned.popleft(), key=len)
+        bisect.insort_left(_idle, _returned.popleft(), key=_SIZE)
     return _idle
 
 
-def _reuse(size: int) -> np.ndarray | None:
+def _reuse(size: int) -> Block | None:
     """An idle block of at most twice `size` bytes.
 
     If there is none, every smaller one makes way for the new block. That bounds the pool at about
@@ -45,8 +64,8 @@ def _reuse(size: int) -> np.ndarray | None:
         return None
     try:
         idle = idle_blocks()
-        smaller = bisect.bisect_left(idle, size, key=len)
-        if smaller < len(idle) and len(idle[smaller]) <= 2 * size:
+        smaller = bisect.bisect_left(idle, size, key=_SIZE)
+        if smaller < len(idle) and idle[smaller].size <= 2 * size:
             return idle.pop(smaller)
         del idle[:smaller]
         return None
@@ -54,7 +73,7 @@ def _reuse(size: int) -> np.ndarray | None:
         _lock.release()
 
 
-def _new_block(size: int) -> np.ndarray:
+def _new_block(size: int) -> Block:
     # NumPy asks the kernel for huge pages, which it can give only to aligned ranges.
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else 64
     size += min(size // 8, _HUGE_PAGE)  # the next batch may be a little larger
@@ -64,7 +83,14 @@ def _new_block(size: int) -> np.ndarray:
         release_workspaces()
         memory = np.empty(size + alignment, np.uint8)
     start = -memory.ctypes.data % alignment
-    return memory[start : start + size]
+    return Block(size, memory.ctypes.data + start, memory[start : start + size])
+
+
+def borrow(device: torch.device, size: int) -> Loan | Tensor:
+    """`size` bytes for the length of one native call, which needs only their `data_ptr()`."""
+    if size < _SMALLEST_POOLED or device.type != "cpu":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    return Loan(size)
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -72,13 +98,10 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED or device.type != "cpu":
         return torch.empty(*shape, dtype=dtype, device=device)
-    block = _reuse(size)
-    if block is None:
-        block = _new_block(size)
-    lease = _Lease(size, np.uint8, block)
-    lease.block = block
-    flat = torch.frombuffer(lease, dtype=dtype)
-    return flat if len(shape) == 1 else flat.view(shape)
+    loan = Loan(size)
+    buffer = _Buffer(size, np.uint8, loan.block.memory)
+    buffer.loan = loan
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
 def release_workspaces() -> None:
