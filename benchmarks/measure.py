@@ -13,7 +13,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import bifurdgl
-from bifurdgl.replay import EAGER_STEPS
+from bifurdgl.runtime.replay import EAGER_STEPS
 
 from . import dropins, features, graphs, limits, memory, stacks
 from .entry import Builders, Entry, MissingError, WrongAnswerError, checked_error, seconds

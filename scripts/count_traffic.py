@@ -18,8 +18,9 @@ sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
 import emulator  # noqa: E402
 
-from bifurdgl import prepare, workspace  # noqa: E402
+from bifurdgl import prepare  # noqa: E402
 from bifurdgl.nn import PolyStack  # noqa: E402
+from bifurdgl.runtime import workspace  # noqa: E402
 
 MULTIPROCESSORS = 132
 NODES, ENTRIES = 2708, 13_264  # Cora's, with self-loops
@@ -75,16 +76,16 @@ def count_unfused(edges, width, order, layers):
 
 def count_fused(edges, width, order, layers):
     """Launches and scratch as the emulator saw them; the other bytes follow from csrc/stack.h."""
-    gpu, scratch, allocate = emulator.load(), [0], workspace.empty
+    gpu, scratch, allocate = emulator.load(), [0], workspace.borrow
 
-    def recording(shape, dtype, device):
-        if dtype == torch.uint8:
-            scratch.append(shape[0])
-        return allocate(shape, dtype, device)
+    def recording(device, size):
+        if sys._getframe(1).f_code.co_name != "_stack":  # which borrows the work buffers
+            scratch.append(size)
+        return allocate(device, size)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         gpu.install(monkeypatch, multiprocessors=MULTIPROCESSORS)
-        monkeypatch.setattr(workspace, "empty", recording)
+        monkeypatch.setattr(workspace, "borrow", recording)
         graph, stack = prepare(edges, num_nodes=NODES), PolyStack(width, layers, order)
         feat = torch.randn(NODES, width, requires_grad=True)
         stack(graph, feat)  # normalises the matrix

@@ -12,8 +12,9 @@ import torch
 from emulator import build
 from samples import assert_matches_reference, awkward_edges, call_with
 
-from bifurdgl import native, poly_aggregate, prepare, reference
+from bifurdgl import poly_aggregate, prepare, reference
 from bifurdgl.nn import PolyStack
+from bifurdgl.runtime import native
 
 
 @pytest.fixture

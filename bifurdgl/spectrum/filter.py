@@ -1,16 +1,21 @@
 """A polynomial P, at numbers and at matrices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import bases, native
+from .. import bases
 from ..checks import check_number
-from ..csr import Csr, checked_pattern
+from ..graph import Matrix
 from ..ops.aggregate import checked_coeffs
+from ..ops.hop import Addend
+from ..ops.polynomial import Operator, clenshaw
+from ..runtime import native
+
+OVERFLOW = "P(A) must be finite in float64, but it overflows; scale coeffs down"
 
 
 class ConvergenceError(RuntimeError):
@@ -45,50 +50,88 @@ class Filter(NamedTuple):
     def plus(self, constant: float) -> "Filter":
         return Filter((self.coeffs[0] + constant, *self.coeffs[1:]), self.basis)
 
+    def over(self, divisor: float) -> "Filter":
+        return Filter(tuple(theta / divisor for theta in self.coeffs), self.basis)
+
+    def at(self, point: Any) -> Any:
+        """P at a number, or at each number of an array."""
+        if self.basis == "chebyshev":
+            return np.polynomial.chebyshev.chebval(point, self.coeffs)
+        total = 0.0
+        for theta in reversed(self.coeffs):  # ten times as fast as NumPy for one number
+            total = total * point + theta
+        return total
+
+    def turns(self) -> list[float]:
+        """Points that include all those at which P turns on the real line."""
+        if self.order == 2:  # the usual case, for which NumPy's polynomials are slow
+            return [-self.coeffs[1] / self.coeffs[2] / (4 if self.basis == "chebyshev" else 2)]
+        return self.series.deriv().roots().real.tolist() if self.order > 2 else []
+
     def peak(self, low: float, high: float) -> float:
         """The largest |P| on [low, high]."""
-        series = self.series
-        turns = series.deriv().roots().real.clip(low, high) if self.order > 1 else []
-        return float(np.abs(series(np.array([low, high, *turns]))).max())
+        points = low, high, *(turn for turn in self.turns() if low < turn < high)
+        return max(abs(self.at(point)) for point in points)
 
-    def noise(self, growth: float) -> float:
+    def noise(self, growth: Any) -> Any:
         """What rounding leaves of a P(A) that is zero, where A scales a vector by `growth`."""
-        growth = max(growth, 1.0) if self.basis == "chebyshev" else growth
-        return 1e-14 * sum(abs(theta) * growth**k for k, theta in enumerate(self.coeffs))
+        growth = np.maximum(growth, 1.0) if self.basis == "chebyshev" else growth
+        size = Filter(tuple(map(abs, self.coeffs))).at(growth)
+        if not np.isfinite(size).all():
+            raise ValueError(OVERFLOW)
+        return 1e-14 * size
 
-    def apply(self, step: Callable[..., Any], vector: Any) -> Any:
-        """P(A) vector for order ≥ 1, where step(x, s, u, a, v, b) = s · A x + a · u + b · v."""
-        chebyshev = self.basis == "chebyshev"
-        current, scale, lagged = vector, self.coeffs[-1], (None, 0.0)
-        for k in reversed(range(self.order)):
-            lead = 2.0 if chebyshev and k else 1.0
-            following = step(current, lead * scale, vector, self.coeffs[k], *lagged)
-            if chebyshev:
-                lagged = current, -scale
-            current, scale = following, 1.0
-        return current
+    def times(self, multiply: Callable[[Any], Any], vector: Any) -> Any:
+        """P(A) vector, where multiply(x) = A x."""
+
+        def step(source: Any, scale: float, *addends: Any) -> Any:
+            return sum((s * addend for addend, s in addends if s), scale * multiply(source))
+
+        return self.apply(step, vector)
+
+    def apply(self, operator: Operator, vector: Any) -> Any:
+        """P(A) vector, in an array of its own."""
+        if not self.order:
+            return self.coeffs[0] * vector
+        return clenshaw(operator, [(vector, theta) for theta in self.coeffs], self.basis)
 
 
-def vector_product(matrix: Csr, polynomial: Filter) -> Callable[[Tensor], Tensor]:
+IDENTITY = Filter((0.0, 1.0))
+
+
+class Product(Protocol):
+    """A linear map M, as M vector + scale · addend in a new tensor."""
+
+    def __call__(
+        self, vector: Tensor, addend: Tensor | None = None, scale: float = 0.0
+    ) -> Tensor: ...
+
+
+def vector_product(matrix: Matrix, polynomial: Filter = IDENTITY) -> Product:
     """v ↦ P(A) v, for contiguous vectors of the matrix's dtype and device.
 
-    The matrix is checked once, here: on a small graph a hop's checks cost more than the hop.
+    The call is laid out once, here: on a small graph that costs more than the hop.
     """
-    value = matrix.value.contiguous()
-    pattern = checked_pattern(matrix.rowptr, matrix.col, matrix.cols, value.device)
-    head = native.DTYPE_CODES[value.dtype], *pattern.fields(value), 1
-    run = native.runner("hop", value.device)
+    fields, value = matrix.fields(), matrix.value
+    call = native.extension.HopCall(dtype=native.DTYPES[value.dtype], matrix=fields, width=1)
+    run = native.entry("hop", value.device)
 
-    def step(source: Tensor, scale: float, own: Tensor, a: float, lag: Any, b: float) -> Tensor:
+    def step(source: Tensor, scale: float, first: Addend, second: Any = (None, 0.0)) -> Tensor:
         out = torch.empty_like(source)
-        addends = own.data_ptr(), native.address(lag), a, b
-        run((*head, source.data_ptr(), scale, *addends, out.data_ptr()))
+        terms = {"source": source, "scale": scale, "first": first[0], "first_scale": first[1]}
+        run(call, {"out": out, "second": second[0], "second_scale": second[1], **terms})
         return out
 
-    step.owned = pattern, value  # type: ignore[attr-defined]  # the memory that `head` points to
-    if not polynomial.order:
-        return lambda vector: polynomial.coeffs[0] * vector
-    return lambda vector: polynomial.apply(step, vector)
+    step.owned = matrix, fields  # type: ignore[attr-defined]  # the memory that `call` points to
+
+    def one_hop(vector: Tensor, addend: Tensor | None = None, scale: float = 0.0) -> Tensor:
+        return step(vector, polynomial.coeffs[1], (vector, polynomial.coeffs[0]), (addend, scale))
+
+    def any_order(vector: Tensor, addend: Tensor | None = None, scale: float = 0.0) -> Tensor:
+        out = polynomial.apply(step, vector)
+        return out if addend is None else out.add_(addend, alpha=scale)
+
+    return one_hop if polynomial.order == 1 else any_order
 
 
 def random_like(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor:
