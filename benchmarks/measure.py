@@ -23,6 +23,8 @@ WORKLOADS: dict[str, Callable[[Cell], Builders]] = {
     **dict.fromkeys(LAYERED, stacks.workload),
     **dict.fromkeys(DROP_INS, dropins.one_layer),
     **dict.fromkeys(("batches", "blocks"), dropins.fresh_graphs),
+    "overhead": features.overhead,
+    "learned_weights": features.learned_weights,
     "prepare": features.prepare,
     "dominant_mode": features.dominant_mode,
     "critical_": features.critical,

@@ -12,6 +12,7 @@
 
 #ifdef BIFURDGL_CUDA
 #include "cuda/backend.h"
+#include "cuda/schedule.h"
 #endif
 
 namespace bifurdgl {
@@ -99,7 +100,22 @@ void define(py::module_& module) {
   module.def("cpu_backends", &cpu::supported_backends, borrowed);
 #ifdef BIFURDGL_CUDA
   module.def("cuda_backend", &cuda::backend, borrowed);
-  module.attr("cuda_max_fused_width") = cuda::max_fused_width;
+  module.def("cuda_limits", [](int device) {
+    const cuda::Limits limits = cuda::limits(device);
+    return py::dict(py::arg("tile_rows") = cuda::tile_rows,
+                    py::arg("tile_entries") = limits.tile_entries,
+                    py::arg("cache_bytes") = limits.cache_bytes);
+  });
+  module.def("cuda_fused_width", &cuda::fused_width);
+  module.def("cuda_versions", &cuda::versions);
+  module.def("cuda_tiles", [](py::handle rowptr, int32_t rows, int most_entries, int workers) {
+    const cuda::Tiling tiling(static_cast<int32_t*>(address_of(rowptr)), rows, most_entries,
+                              workers);
+    const py::bytearray records(reinterpret_cast<const char*>(tiling.records.data()),
+                                tiling.records.size() * sizeof(cuda::Tile));
+    return py::make_tuple(records, tiling.records.size() - tiling.segments, tiling.segments,
+                          tiling.longest);
+  });
 #endif
   module.def("forward_work_buffers", &forward_work_buffers);
   module.def("backward_work_buffers", &backward_work_buffers);

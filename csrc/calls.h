@@ -27,16 +27,23 @@ enum class Dtype { float32, float64, float16, bfloat16 };
 enum class Activation { none, sin, tanh, fisher_tanh, relu };
 enum class Basis { monomial, chebyshev };
 
+// How the CUDA kernels divide a sparsity pattern. csrc/cuda/schedule.h makes it; a CPU needs none.
+struct Schedule {
+  const void* records;  // the tiles, and then the segments
+  int64_t tiles, segments;
+  int64_t longest;            // the most entries in any record
+  const int32_t* marked_col;  // if not null, `col` with the sign bit set on seldom read sources
+  BIFURDGL_FIELDS(records, tiles, segments, longest, marked_col)
+};
+
 // A sparse matrix in compressed rows. Columns within a row may repeat and be in any order.
 struct Csr {
   int64_t rows, cols, entries;
   const int32_t* rowptr;
   const int32_t* col;
   const void* value;
-  // How a backend divides the work, made once per sparsity pattern; its layout is the backend's.
-  const int32_t* schedule;
-  int64_t schedule_size;
-  BIFURDGL_FIELDS(rows, cols, entries, rowptr, col, value, schedule, schedule_size)
+  Schedule schedule;
+  BIFURDGL_FIELDS(rows, cols, entries, rowptr, col, value, schedule)
 };
 
 // Where a call runs.

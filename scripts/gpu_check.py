@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 FORMAT_VERSION = 1
 TOTAL_SECONDS = 570
 # Small cases that between them reach every kernel.
-SANITIZED_TESTS = "hubs or odd_address"
+SANITIZED_TESTS = "hubs or odd_address or tf32"
 
 
 class Stage(NamedTuple):

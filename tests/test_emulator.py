@@ -10,7 +10,7 @@ import emulator
 import pytest
 import torch
 from emulator import build
-from samples import assert_matches_reference, awkward_edges, call_with
+from samples import TOLERANCE, assert_matches_reference, awkward_edges, call_with
 
 from bifurdgl import poly_aggregate, prepare, reference
 from bifurdgl.nn import PolyStack
@@ -32,30 +32,61 @@ def output_and_gradients(stack, graph, feat):
 @pytest.mark.emulator
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("width", [24, 63, 128])
-def test_bits_depend_on_neither_thread_order_nor_shared_memory(monkeypatch, dtype, width):
-    graph, feat = awkward_edges(300, 900, hub=600), torch.randn(300, width, dtype=dtype)
+def test_bits_do_not_depend_on_the_order_of_threads(monkeypatch, dtype, width):
+    graph, feat = awkward_edges(300, 900, hub=1600), torch.randn(300, width, dtype=dtype)
     stack = PolyStack(width, 2, 2, bias=True, dropout=0.2).to(dtype)
     results = []
-    for device, order in [
-        (emulator.H100, emulator.ASCENDING),
-        (emulator.SM_86, emulator.DESCENDING),
-        (emulator.SM_86, emulator.RANDOM),
-    ]:
-        emulator.load().install(monkeypatch, device, order)
+    for order in (emulator.ASCENDING, emulator.DESCENDING, emulator.RANDOM):
+        emulator.load().install(monkeypatch, order=order)
         results.append(output_and_gradients(stack, graph, feat))
     for first, *others in zip(*results, strict=True):
         assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("order", [1, 3])
-@pytest.mark.parametrize(("hub", "launches_per_hop"), [(100, 1), (600, 2)])
+@pytest.mark.parametrize(("hub", "launches_per_hop"), [(1400, 1), (1600, 2)])
 def test_a_hop_is_one_launch_unless_there_are_hubs(gpu, order, hub, launches_per_hop):
     graph, stack = prepare(awkward_edges(hub=hub), num_nodes=61), PolyStack(8, 5, order, bias=True)
     stack(graph, torch.randn(61, 8))  # normalises the matrix
-    before = gpu.launches
+    launches, early = gpu.count("launches"), gpu.count("early_launches")
     output_and_gradients(stack, graph, torch.randn(61, 8))
     # The other three are the first product, the last slope, and the last gradients' sum.
-    assert gpu.launches - before == 2 * 5 * order * launches_per_hop + 3
+    expected = 2 * 5 * order * launches_per_hop + 3
+    assert gpu.count("launches") - launches == expected
+    # Only the first launch each way must wait its turn.
+    assert gpu.count("early_launches") - early == expected - 2
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
+def test_all_but_float64_multiply_on_tensor_cores(gpu, dtype):
+    before = gpu.count("products")
+    PolyStack(16, 2).to(dtype)(awkward_edges(), torch.randn(61, 16, dtype=dtype))
+    assert (gpu.count("products") > before) == (dtype != torch.float64)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("device", "dtype", "widest"),
+    [
+        (emulator.H100, torch.float64, 64),
+        (emulator.SM_86, torch.float32, 128),
+        (emulator.SM_86, torch.bfloat16, 128),
+        (emulator.T4, torch.float32, 64),
+        (emulator.T4, torch.float16, 64),
+        (emulator.T4, torch.float64, 0),
+    ],
+    ids=str,
+)
+def test_each_gpu_fuses_what_its_shared_memory_holds(gpu, monkeypatch, device, dtype, widest):
+    gpu.install(monkeypatch, device)
+    assert native.cuda_fused_width(None, dtype) == widest
+    longest = gpu.extension.cuda_limits(device)["tile_entries"]
+    graph = torch.stack([torch.arange(longest) % 40, torch.zeros(longest, dtype=torch.int64)])
+    for width in (widest or 1, widest + 8):
+        stack = PolyStack(width, 2)
+        inputs = {"feat": torch.randn(40, width), "weight": stack.weight, "coeffs": stack.coeffs}
+        exact = partial(reference.poly_stack, graph)
+        assert_matches_reference(partial(call_with, stack, graph), exact, inputs, "cpu", dtype)
 
 
 def test_the_current_device_is_restored(gpu, monkeypatch):
@@ -75,8 +106,8 @@ def test_a_failed_launch_raises(gpu, monkeypatch):
 @pytest.mark.emulator
 def test_probe(gpu):
     """What each faulty build below must fail."""
-    graph = awkward_edges(200, 600, hub=600)
-    for width in (7, 128):
+    graph = awkward_edges(200, 600, hub=1600)
+    for width in (7, 32, 128):
         stack, feat = PolyStack(width, 2, 2), torch.randn(200, width)
 
         def at_odd_address(feat, stack=stack):
@@ -86,51 +117,81 @@ def test_probe(gpu):
         parameters = {name: p.double() for name, p in stack.named_parameters()}
         exact = partial(reference.poly_stack, graph, **parameters)
         assert_matches_reference(at_odd_address, exact, {"feat": feat}, "cpu", torch.float32)
+    print("products on tensor cores:", gpu.count("products"))
 
 
 # name: (file, right text, wrong text, symptom)
 FAULTS = {
     "removed_barrier": (
-        "gather.cuh",
-        "__syncthreads();  // every part of every row is summed",
-        "",
-        "output is off by",
+        "pipeline.cuh",
+        "__syncthreads();  // the operands are complete",
+        "//",
+        "is off by",
     ),
     "off_by_one": (
         "pack.cuh",
-        "if (i < count) pack.at[i]",
-        "if (i <= count) pack.at[i]",
+        "if (i < count) numbers.at[i] = from[i]",
+        "if (i <= count) numbers.at[i] = from[i]",
         "AddressSanitizer: heap-buffer-overflow",
     ),
-    "misaligned_load": ("pack.cuh", "% alignof(Pack<T>) == 0", "% 4 == 0", "misaligned address"),
+    "misaligned_load": ("pack.cuh", "% 16 == 0", "% 4 == 0", "misaligned address"),
     "divergent_barrier": (
-        "gather.cuh",
-        "__syncthreads();  // the entries are staged",
+        "pipeline.cuh",
+        "__syncthreads();  // the first rows are marked",
         "if (threadIdx.x < 200) __syncthreads();",
         "a barrier was not reached by all threads",
     ),
     "wrong_mask": ("block.cuh", "0xffffffffu", "0x0000ffffu", "outside its mask"),
-    "shared_limit": ("launcher.cuh", "48 * 1024", "480 * 1024", "could not launch a kernel"),
+    "shared_limit": ("device.cuh", "Size, limit)", "Size, limit / 8)", "could not launch a kernel"),
+    "dropped_low_product": (
+        "tensor_product.cuh",
+        "add(part, top.high, bottom.high, right.low);",
+        "",
+        "output is off by",
+    ),
+    "divergent_product": (
+        "tensor_product.cuh",
+        "if (height > 16)",
+        "if (height > 16 + 16 * seat.t)",
+        "a product was not reached by its whole warp",
+    ),
+    "early_read_of_a_copy": (
+        "pipeline.cuh",
+        "finish_copies();\n  __syncthreads();  // the first entries",
+        "__syncthreads();  // the first entries",
+        "is off by",
+    ),
+    "no_wait": ("reduction.cuh", "await_previous_launch();", "", "did not wait for the previous"),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault):
-    name, right, wrong, symptom = FAULTS[fault]
-    sources = build.CACHE / fault
+def probe_with(label, name, right, wrong, sanitized=False):
+    """Runs test_probe on float32 kernels in which one text is replaced."""
+    sources = build.CACHE / label
     shutil.copytree(build.ROOT / "csrc", sources, dirs_exist_ok=True)
     path = sources / "cuda" / name
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
-    sanitized = "Sanitizer" in symptom
     module = build.build(sanitized, sources / "cuda" / "float32.cu")
     environment = build.sanitizer_environment() if sanitized else os.environ
-    probe = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider", f"{__file__}::test_probe"],
         env={**environment, "BIFURDGL_EMULATOR": str(module)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    *change, symptom = FAULTS[fault]
+    probe = probe_with(fault, *change, sanitized="Sanitizer" in symptom)
     assert probe.returncode != 0
     assert symptom in probe.stdout
+
+
+def test_a_gpu_without_tensor_cores_passes_the_same_probe():
+    probe = probe_with("plain_products", "product.cuh", "has_tensor_cores &&", "false &&")
+    assert probe.returncode == 0, probe.stdout
+    assert "products on tensor cores: 0\n" in probe.stdout

@@ -117,7 +117,7 @@ class Pattern:
     def scheduled(self) -> Schedule | None:
         """How the backend divides this pattern, if it needs to be told."""
         if self.schedule is None and self.trusted and not is_compiling():
-            self.schedule = native.schedule(self.rowptr)
+            self.schedule = native.schedule(self.rowptr, self.col, self.cols)
         return self.schedule
 
     def fields(self, value: Tensor | None = None) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Pattern:
             "value": value,
         }
         if (schedule := self.scheduled()) is not None:
-            fields["schedule"], fields["schedule_size"] = schedule.fields()
+            fields["schedule"] = schedule.fields()
         return fields
 
     def _schedule_arguments(self) -> tuple[Tensor | None, Sequence[Any]]:

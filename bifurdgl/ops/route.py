@@ -62,7 +62,7 @@ def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
         return False
     if weight is None:
         return True
-    if not native.fuses_product(feat.device, *weight.shape[-2:]):
+    if not native.fuses_product(feat.device, feat.dtype, *weight.shape[-2:]):
         return False
     if settings.layers > 1:
         return True

@@ -1,63 +1,56 @@
-"""How the CUDA kernels divide a sparse matrix: the records of `Tile` in csrc/cuda/gather.cuh."""
+"""How the CUDA kernels divide a sparsity pattern. csrc/cuda/schedule.h describes the records."""
 
-from __future__ import annotations
+from typing import Any, NamedTuple
 
-from typing import NamedTuple
-
+import numpy as np
 import torch
 from torch import Tensor
 
-# These two limits are shared with csrc/cuda/block.cuh.
-TILE_ROWS = 32
-TILE_ENTRIES = 1536
-# A longer row is a hub, and is cut into segments of this length.
-SEGMENT_ENTRIES = 512
+_RECORD = 4  # numbers
+# The cache keeps two copies of what all multiprocessors read, and a common row has 256 bytes.
+_CACHE_BYTES_PER_ROW = 512
 
 
 class Schedule(NamedTuple):
-    """Tiles of adjacent rows and nearly equal cost, and then the segments of the hubs."""
-
-    records: Tensor  # (tiles + segments, 4), in int32: row, rows, begin, end
+    table: Tensor  # in int32: the records, and then the marked columns, if there are any
+    tiles: int
     segments: int
+    longest: int
 
-    def fields(self) -> tuple[int, int]:
-        """`schedule` and `schedule_size` of csrc/calls.h."""
-        return self.records.data_ptr(), (len(self.records) - self.segments) | self.segments << 32
+    def fields(self) -> dict[str, Any]:
+        """The `Schedule` of csrc/calls.h."""
+        table, tiles, segments, longest = self
+        size = _RECORD * (tiles + segments)
+        fields = {"records": table, "tiles": tiles, "segments": segments, "longest": longest}
+        if table.shape[0] > size:
+            fields["marked_col"] = table.data_ptr() + size * table.element_size()
+        return fields
 
 
-def cuda_schedule(rowptr: Tensor, multiprocessors: int) -> Schedule:
-    """Divide a matrix, on its own device. This waits for the device, so do it once."""
-    rowptr = rowptr.long()
-    rows, entries = len(rowptr) - 1, int(rowptr[-1])
-    if rows == 0:
-        return Schedule(rowptr.new_empty((0, 4), dtype=torch.int32), 0)
-    degree = rowptr.diff()
-    hub = degree > SEGMENT_ENTRIES
+def cuda_schedule(
+    extension: Any, rowptr: Tensor, col: Tensor, cols: int, device: int, multiprocessors: int
+) -> Schedule:
+    """This waits for the device, so do it once for a pattern."""
+    limits = extension.cuda_limits(device)
+    sizes = len(rowptr) - 1, limits["tile_entries"], multiprocessors
+    records, *counts = extension.cuda_tiles(rowptr.cpu(), *sizes)
+    table = torch.from_numpy(np.frombuffer(records, np.int32)).to(rowptr.device, copy=True)
+    marked = _marked_columns(rowptr, col, cols, limits["cache_bytes"] // _CACHE_BYTES_PER_ROW)
+    return Schedule(table if marked is None else torch.cat([table, marked]), *counts)
 
-    # A small graph gets shorter tiles, to occupy every multiprocessor. A tile's last row may
-    # overshoot its budget, and no row costs less than `floor`, which bounds both of its sizes.
-    height = min(max(-(-rows // multiprocessors), 4), TILE_ROWS)
-    floor = min(max(4 * entries // rows, 16), (TILE_ENTRIES - SEGMENT_ENTRIES) // height)
-    cost = degree.clamp(min=floor)
-    bucket = (cost.cumsum(0) - cost) // (height * floor)
-    opens = torch.ones_like(hub)
-    opens[1:] = (bucket[1:] != bucket[:-1]) | hub[1:] | hub[:-1]
-    first = opens.nonzero().squeeze(1)
-    last = torch.cat([first[1:], first.new_full((1,), rows)])
-    tiles = torch.stack([first, last - first, rowptr[first], rowptr[last]], dim=1)
 
-    alone = hub[first].nonzero().squeeze(1)
-    if len(alone) == 0:
-        return Schedule(tiles.int(), 0)
-    hubs = first[alone]
-    pieces = (degree[hubs] + SEGMENT_ENTRIES - 1) // SEGMENT_ENTRIES
-    piece_end = pieces.cumsum(0)
-    piece_begin = piece_end - pieces
-    tiles[alone] = torch.stack([hubs, torch.zeros_like(hubs), piece_begin, piece_end], dim=1)
-    owner = torch.repeat_interleave(pieces)
-    row = hubs[owner]
-    position = torch.arange(len(owner), device=owner.device) - piece_begin[owner]
-    begin = rowptr[row] + position * SEGMENT_ENTRIES
-    end = torch.minimum(begin + SEGMENT_ENTRIES, rowptr[row + 1])
-    segments = torch.stack([row, torch.ones_like(row), begin, end], dim=1)
-    return Schedule(torch.cat([tiles, segments]).int(), len(segments))
+def _marked_columns(rowptr: Tensor, col: Tensor, cols: int, cached_rows: int) -> Tensor | None:
+    """`col` with the sign bit set on the sources that should make way for the hubs in the cache.
+
+    None if the hubs are too small a share of what is read for that to pay.
+    """
+    if cols <= 2 * cached_rows:
+        return None
+    reads = torch.bincount(col, minlength=cols)
+    is_seldom = (reads <= reads.topk(cached_rows, sorted=False).values.min()).index_select(0, col)
+    # A source near its row is read again by the rows around it.
+    row = torch.repeat_interleave(rowptr.diff(), output_size=len(col))
+    is_far = (row - col).abs() > cached_rows // 16
+    if 4 * int((is_far & ~is_seldom).sum()) < len(col):
+        return None
+    return torch.where(is_far & is_seldom, col | -(2**31), col)

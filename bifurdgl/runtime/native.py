@@ -12,6 +12,7 @@ from ..checks import FLOAT_DTYPES, check_choice
 from . import workspace
 from .cuda_schedule import Schedule, cuda_schedule
 from .modes import allows_tf32, lasting_tensors
+from .private import constant_when_compiled
 
 _BUILD = "run `pip install --no-build-isolation .` in bifurdgl's source folder"
 
@@ -30,7 +31,6 @@ instruction_set = os.environ.get("BIFURDGL_CPU") or list(CPU_BACKENDS)[-1]
 check_choice("on this processor, BIFURDGL_CPU", instruction_set, CPU_BACKENDS)
 
 HAS_CUDA: bool = hasattr(extension, "cuda_backend")
-CUDA_FUSED_WIDTH: int = extension.cuda_max_fused_width if HAS_CUDA else 0
 
 
 class Target(NamedTuple):
@@ -53,30 +53,42 @@ def target(device: torch.device) -> Target:
         )
     return Target(
         extension.cuda_backend(),
-        torch.cuda.get_device_properties(device).multi_processor_count,
+        _multiprocessors(device.index),
         device.index,
         torch.cuda.current_stream(device).cuda_stream,
         allows_tf32(),
     )
 
 
+@functools.cache
+def _multiprocessors(index: int) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
+
+
 def runs_cuda(device: torch.device) -> bool:
     return HAS_CUDA and device.type == "cuda"
 
 
-def fuses_product(device: torch.device, in_width: int, width: int) -> bool:
+def fuses_product(device: torch.device, dtype: torch.dtype, in_width: int, width: int) -> bool:
     """Whether the kernels on `device` take a weight of this shape."""
     if not (in_width and width):
         return False
-    return not runs_cuda(device) or max(in_width, width) <= CUDA_FUSED_WIDTH
+    return not runs_cuda(device) or max(in_width, width) <= cuda_fused_width(device, dtype)
 
 
-def schedule(rowptr: torch.Tensor) -> Schedule | None:
+@constant_when_compiled
+def cuda_fused_width(device: torch.device, dtype: torch.dtype) -> int:
+    """The widest weight that this GPU's shared memory has room for."""
+    return extension.cuda_fused_width(DTYPES[dtype], device.index)
+
+
+def schedule(rowptr: torch.Tensor, col: torch.Tensor, cols: int) -> Schedule | None:
     """How the backend that serves `rowptr` divides its matrix, if it needs to be told."""
     if not runs_cuda(rowptr.device):
         return None
+    _, workers, index, *_ = target(rowptr.device)
     with lasting_tensors():
-        return cuda_schedule(rowptr, target(rowptr.device).workers)
+        return cuda_schedule(extension, rowptr, col, cols, index, workers)
 
 
 def entry(name: str, device: torch.device) -> Callable[[Any, dict[str, Any]], None]:

@@ -98,7 +98,7 @@ class Plan:
         self.order, self.has_weight = order, "weight" in names
         if self.layers > 1 and not self.has_weight:
             raise ValueError(f"weight must be given for {self.layers} layers, got None")
-        if self.has_weight and not native.fuses_product(device, in_width, self.width):
+        if self.has_weight and not native.fuses_product(device, dtype, in_width, self.width):
             raise ValueError(
                 f"weight must have widths that {device} can fuse, got {in_width} and {self.width}"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -76,7 +77,13 @@ class _Replay(Generic[Result]):
         self._eager_steps += 1
 
     def _capture(self) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
-            self._run()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        # A collection could free an earlier CUDA graph, and freeing one spoils a capture.
+        gc.disable()
+        try:
+            with torch.cuda.graph(graph, stream=self._stream):
+                self._run()
+        finally:
+            if collects:
+                gc.enable()
         return graph

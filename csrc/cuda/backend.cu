@@ -1,6 +1,7 @@
 // Sends each call to the backend for its dtype.
 #include "backend.h"
 
+#include "device.cuh"
 #include "launcher.h"
 
 namespace bifurdgl::cuda {
@@ -25,6 +26,24 @@ struct ByDtype {
 };
 
 }  // namespace
+
+Limits limits(int device) {
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  // Longer tiles would leave a small shared memory no room for the widest weight's operands.
+  const int tile_entries = shared_bytes >= 128 * 1024 ? 1536 : 1024;
+  return {shared_bytes, attribute(cudaDevAttrL2CacheSize, device), tile_entries};
+}
+
+std::pair<int, int> versions() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "read the driver's version");
+  return {CUDART_VERSION, driver};
+}
+
+int fused_width(Dtype dtype, int device) {
+  return with_dtype(dtype,
+                    [&](auto type) { return typed_fused_width<decltype(type)>(limits(device)); });
+}
 
 const Backend& backend() {
   static constexpr Backend backend{

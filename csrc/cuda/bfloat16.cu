@@ -2,4 +2,5 @@
 
 namespace bifurdgl::cuda {
 template const Backend& typed_backend<BFloat16>();
-}
+template int typed_fused_width<BFloat16>(const Limits&);
+}  // namespace bifurdgl::cuda

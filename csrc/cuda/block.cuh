@@ -1,158 +1,145 @@
-// How a block's threads and shared memory are arranged, and sums across the block.
+// How a block's threads and shared memory are arranged.
+//
+// `Width` is the padded width of a hop's fused weight, or not positive for a hop without one.
 #pragma once
 
 #include "pack.cuh"
+#include "schedule.h"
 
 namespace bifurdgl::cuda {
 
 inline constexpr int warp_size = 32;
-inline constexpr int block_size = 256;
 inline constexpr unsigned whole_warp = 0xffffffffu;
 
-// These two limits are shared with bifurdgl/cuda_schedule.py.
-inline constexpr int tile_rows = 32;
-inline constexpr int tile_entries = 1536;
-
-extern __shared__ __align__(16) char shared_memory[];
-
-template <class Item>
-BIFURDGL_DEVICE Item* shared_at(int offset) {
-  return reinterpret_cast<Item*>(shared_memory + offset);
-}
-
-// The smallest power of two of lanes whose packs cover `width`, up to `most`.
-BIFURDGL_INLINE int lanes_for(int64_t width, int most = warp_size) {
-  int lanes = 1;
-  while (lanes < most && lanes * pack_size < width) lanes *= 2;
-  return lanes;
+// The smallest power of two that is at least `count`, up to `most`.
+BIFURDGL_INLINE int power_of_two(int64_t count, int most) {
+  int power = 1;
+  while (power < most && power < count) power *= 2;
+  return power;
 }
 
 // A block is `groups` groups of `lanes` threads. A group works on one row, a pack per lane.
 struct Team {
-  int lanes, groups, lane, group;
+  int lanes, groups;
+  unsigned thread = 0;  // this one, in a kernel
 
-  BIFURDGL_DEVICE explicit Team(int lanes)
-      : lanes(lanes),
-        groups(block_size / lanes),
-        lane(int(threadIdx.x) & (lanes - 1)),
-        group(int(threadIdx.x) / lanes) {}
+  BIFURDGL_INLINE constexpr int threads() const { return lanes * groups; }
+  BIFURDGL_INLINE constexpr int warps() const { return threads() / warp_size; }
+  BIFURDGL_DEVICE int lane() const { return thread & (lanes - 1); }
+  BIFURDGL_DEVICE int group() const { return thread >> (__ffs(lanes) - 1); }
 
-  BIFURDGL_DEVICE int columns() const { return lanes * pack_size; }
-};
+  BIFURDGL_DEVICE Team joined() const { return {lanes, groups, unsigned(held(threadIdx.x))}; }
 
-template <class R>
-struct alignas(2 * sizeof(R)) Nonzero {
-  int32_t col;
-  R value;
-};
-
-// Offsets into shared memory, in bytes. Rows of a tile are padded by a pack, to spread the banks.
-template <class R>
-struct Layout {
-  static constexpr int pack = sizeof(Pack<R>);
-  static constexpr int starts = 0;                              // the tile's slice of rowptr
-  static constexpr int carries = (tile_rows + 8) * 4;           // a pack per thread
-  static constexpr int nonzeros = carries + block_size * pack;  // the tile's entries
-  static constexpr int second_tile = carries;                   // once those two are spent
-  int sums;                                                     // the tile's rows
-  int weight;                                                   // everything from here on
-
-  BIFURDGL_INLINE explicit Layout(int lanes) {
-    const int tile = tile_rows * (lanes + 1) * pack;
-    sums = greatest<int>(nonzeros + tile_entries * sizeof(Nonzero<R>), second_tile + tile);
-    weight = sums + tile;
+  // The sum of `x` over the groups of a warp, lane by lane and in a fixed order.
+  template <class R, int N>
+  BIFURDGL_DEVICE Numbers<R, N> sum_in_warp(Numbers<R, N> x) const {
+    for (int distance = warp_size / 2; distance >= lanes; distance /= 2) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) x.at[i] += __shfl_xor_sync(whole_warp, x[i], distance);
+    }
+    return x;
   }
 };
 
+// With a weight, each warp owns eight columns of the product.
+template <class T, int Width, bool has_weight = (Width > 0)>
+struct Shape {
+  static constexpr int most_threads = 4 * Width;
+  static constexpr int lanes = Width / pack_size<T>, groups = most_threads / lanes;
+  static constexpr int rows = tile_rows / groups;  // of a tile, for each group
+
+  static BIFURDGL_INLINE constexpr Team team(int = 0) { return {lanes, groups}; }
+  static int lanes_for(int64_t) { return lanes; }
+};
+
+// Without one, wider rows are cut into slices of columns, each with blocks of its own. A Width of
+// `narrow` stands for rows that do not fill a slice, whose lanes are counted when the kernel runs.
+inline constexpr int sliced = 0, narrow = -1;
+
+template <class T, int Width>
+struct Shape<T, Width, false> {
+  static constexpr int most_threads = 256, rows = 2;
+
+  static BIFURDGL_INLINE constexpr Team team(int lanes) {
+    return Width == sliced ? Team{16, 16} : Team{lanes, lanes > 1 ? 16 : 32};
+  }
+  static int lanes_for(int64_t width) { return power_of_two(ceil_div(width, pack_size<T>), 16); }
+};
+
+// The entries that a group loads before it uses the first.
+inline constexpr int batch_size = 8;
+
 template <class R>
+struct Batch {
+  Numbers<int32_t, batch_size> col;
+  Numbers<R, batch_size> value;
+  // A byte for each entry: 1 + the row of the tile that ends with it, or 0.
+  Numbers<uint32_t, batch_size / 4> ends;
+};
+
+// Where a row's parts lie, as offsets into shared memory. A row without some part has the offset
+// of zeros in its place, which spares most rows a branch.
+struct alignas(16) Parts {
+  int32_t last;          // from the group that the row ends in
+  int32_t first, count;  // from the groups before that one, side by side
+};
+
+// One tile's part of the matrix. Its batches follow it.
+struct alignas(16) Stage {
+  Parts parts[tile_rows];
+  int32_t rowptr[tile_rows + 1];
+};
+
+// What a block would otherwise hold in every thread's registers.
+template <class R>
+struct alignas(16) Header {
+  Tile tiles[4];  // the previous one, this one and the next two, in rotation
+  R gathered, added[2], coeff, carried[2];
+};
+
+// A tile in shared memory. Its rows are padded by 16 bytes, to spread them over the banks.
+template <class Item>
 struct SharedRows {
-  Pack<R>* packs;
-  int lanes;
+  char* base;
+  int stride;
 
-  BIFURDGL_DEVICE Pack<R>& operator()(int row, int lane) const {
-    return packs[row * (lanes + 1) + lane];
+  BIFURDGL_DEVICE Item& operator()(int row, int index) const {
+    return reinterpret_cast<Item*>(base + row * stride)[index];
+  }
+  // The numbers from `column` on, which is a multiple of their count.
+  template <class R, int N>
+  BIFURDGL_DEVICE Numbers<R, N>& at(int row, int column, const Numbers<R, N>&) const {
+    return *reinterpret_cast<Numbers<R, N>*>(base + row * stride + column * sizeof(R));
+  }
+  template <class Other>
+  BIFURDGL_DEVICE SharedRows<Other> as() const {
+    return {base, stride};
   }
 };
 
-// The sum of `x` over all groups, lane by lane and in a fixed order; only group 0 receives it.
-// Every thread of the block must call this. It overwrites Layout::carries.
-template <class R>
-BIFURDGL_DEVICE Pack<R> sum_groups(const Team& team, Pack<R> x) {
-  for (int distance = warp_size / 2; distance >= team.lanes; distance /= 2) {
-#pragma unroll
-    for (int i = 0; i < pack_size; ++i) x.at[i] += __shfl_xor_sync(whole_warp, x.at[i], distance);
-  }
-  Pack<R>* exchange = shared_at<Pack<R>>(Layout<R>::carries);
-  exchange[threadIdx.x] = x;
-  __syncthreads();
-  if (team.group == 0) {
-#pragma unroll
-    for (int from = warp_size; from < block_size; from += warp_size) {
-      add_scaled(x, R(1), exchange[from + team.lane]);
-    }
-  }
-  __syncthreads();
-  return x;
-}
+// Offsets into shared memory, for a hop that multiplies `operands` tiles and has room for `batches`
+// in each of two stages.
+template <class T>
+struct Layout {
+  using R = Real<T>;
+  int row, wide_row,
+      operand_row;  // in bytes: without padding, with it, and as the operands have it
+  int carries, zeros, bias, sums, result, operands, stages, stage_bytes;
 
-// Rows [begin, end) of a matrix, summed at this lane's `column`. Called as sum_groups is.
-template <int in_flight, class R>
-BIFURDGL_DEVICE Pack<R> sum_rows(const Team& team, const R* matrix, int width, int column,
-                                 int begin, int end) {
-  Pack<R> sum{};
-#pragma unroll 1
-  for (int first = begin + team.group; first < end; first += in_flight * team.groups) {
-    Pack<R> x[in_flight];
-#pragma unroll
-    for (int i = 0; i < in_flight; ++i) {
-      const int row = first + i * team.groups;
-      x[i] = Place(row, column, width).load(row < end ? matrix : nullptr);
-    }
-#pragma unroll
-    for (int i = 0; i < in_flight; ++i) add_scaled(sum, R(1), x[i]);
-  }
-  return sum_groups(team, sum);
-}
+  BIFURDGL_INLINE constexpr Layout(Team team, int operand_count, int batches)
+      : row(team.lanes * sizeof(Wide<T>)),
+        wide_row(row + 16),
+        operand_row(team.lanes * sizeof(Pack<T>) + 16),
+        carries(sizeof(Header<R>)),
+        zeros(carries + team.groups * row),
+        bias(zeros + row),
+        sums(bias + row),
+        result(sums + tile_rows * row),
+        operands(result + (operand_count ? tile_rows * wide_row : 0)),
+        stages(operands + operand_count * tile_rows * operand_row),
+        stage_bytes(sizeof(Stage) + batches * sizeof(Batch<R>)) {}
 
-// A gradient that `rows` blocks each computed a part of: out = the column sums of `parts`.
-template <class R>
-struct Reduction {
-  R* parts = nullptr;
-  R* out = nullptr;
-  int width = 0, rows = 0;
-
-  BIFURDGL_INLINE int lanes() const { return lanes_for(width, warp_size / 2); }
-  BIFURDGL_INLINE int slices() const { return out ? ceil_div(width, lanes() * pack_size) : 0; }
-};
-
-// The gradients of one backward hop. Spare blocks of the next launch finish them.
-template <class R>
-struct Reductions {
-  enum { weight, bias, first_dot, count = first_dot + 3 };
-  Reduction<R> of[count];
-
-  BIFURDGL_INLINE int slices() const {
-    int total = 0;
-    for (int i = 0; i < count; ++i) total += of[i].slices();
-    return total;
-  }
-
-  BIFURDGL_DEVICE void finish(int block, int blocks) const {
-    int slice = block;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const Reduction<R>& job = of[i];
-      const Team team(job.lanes());
-      const int slices = job.slices();
-      for (; slice < slices; slice += blocks) {
-        const int column = slice * team.columns() + team.lane * pack_size;
-        const Pack<R> sum =
-            sum_rows<32 / sizeof(R)>(team, job.parts, job.width, column, 0, job.rows);
-        if (team.group == 0) Place(0, column, job.width).store(job.out, sum);
-      }
-      slice -= slices;
-    }
-  }
+  constexpr int bytes() const { return stages + 2 * stage_bytes; }
 };
 
 }  // namespace bifurdgl::cuda

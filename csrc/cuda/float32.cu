@@ -2,4 +2,5 @@
 
 namespace bifurdgl::cuda {
 template const Backend& typed_backend<float>();
-}
+template int typed_fused_width<float>(const Limits&);
+}  // namespace bifurdgl::cuda

@@ -3,10 +3,14 @@
 #pragma once
 
 #include "../hop.h"
+#include "backend.h"
 
 namespace bifurdgl::cuda {
 
 template <class T>
 const Backend& typed_backend();
+
+template <class T>
+int typed_fused_width(const Limits& limits);
 
 }  // namespace bifurdgl::cuda

@@ -1,22 +1,13 @@
-// Four adjacent numbers of a row, which is what a thread loads, computes and stores at a time.
+// 16 bytes of a row, which is what a thread loads, computes and stores at a time.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_runtime.h>
 
 #include "../activation.h"
-
-#define BIFURDGL_DEVICE __device__ __forceinline__
+#include "instructions.cuh"
 
 namespace bifurdgl::cuda {
-
-inline constexpr int pack_size = 4;
-
-template <class T>
-struct alignas(sizeof(T) == 2 ? 8 : 16) Pack {
-  T at[pack_size];
-};
 
 template <class I>
 BIFURDGL_INLINE constexpr I least(I a, I b) {
@@ -31,170 +22,220 @@ BIFURDGL_INLINE constexpr I ceil_div(I a, int b) {
   return (a + b - 1) / b;
 }
 
-template <class T>
-BIFURDGL_DEVICE Real<T> widen(T x) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    return __half2float(__ushort_as_half(x.bits));
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return Scalar<float>::from_bits(uint32_t(x.bits) << 16);
-  } else {
-    return x;
-  }
+template <class To, class From>
+BIFURDGL_DEVICE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// The same word, of which the compiler knows nothing, and so cannot move or redo the computation.
+template <class Word>
+BIFURDGL_DEVICE Word opaque(Word word) {
+  asm volatile("" : "+r"(word));
+  return word;
 }
 
 template <class T>
-BIFURDGL_DEVICE T narrow(Real<T> x) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    return {__half_as_ushort(__float2half_rn(x))};
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
-  } else {
-    return x;
+inline constexpr int pack_size = 16 / sizeof(T);
+
+// N numbers to compute with.
+template <class R, int N>
+struct alignas(least<size_t>(16, (N & -N) * sizeof(R))) Numbers {
+  R at[N];
+
+  BIFURDGL_DEVICE const R& operator[](int i) const { return at[i]; }
+};
+
+// The numbers of one pack.
+template <class T>
+using Wide = Numbers<Real<T>, pack_size<T>>;
+
+// N numbers as they are stored. Whole words keep two of half precision in one register.
+template <class T, int N = pack_size<T>>
+struct alignas(N * sizeof(T)) Pack {
+  static constexpr int words = N * sizeof(T) / 4;
+  uint32_t word[words];
+
+  BIFURDGL_DEVICE Real<T> operator[](int i) const {
+    if constexpr (std::is_same_v<T, Float16>) {
+      return __half2float(__ushort_as_half(uint16_t(word[i / 2] >> i % 2 * 16)));
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      return bits_as<float>(i % 2 ? word[i / 2] & 0xffff0000u : word[i / 2] << 16);
+    } else {
+      return bits_as<Numbers<T, N>>(*this).at[i];
+    }
   }
-}
+
+  static BIFURDGL_DEVICE Pack of(const Numbers<Real<T>, N>& x) {
+    if constexpr (sizeof(T) == 2) {
+      Pack pack;
+#pragma unroll
+      for (int i = 0; i < words; ++i) {
+        pack.word[i] = std::is_same_v<T, Float16>
+                           ? bits_as<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1]))
+                           : bits_as<uint32_t>(__floats2bfloat162_rn(x[2 * i], x[2 * i + 1]));
+      }
+      return pack;
+    } else {
+      return bits_as<Pack>(x);
+    }
+  }
+};
 
 // sum += scale * x
-template <class T>
-BIFURDGL_DEVICE void add_scaled(Pack<Real<T>>& sum, Real<T> scale, const Pack<T>& x) {
+template <class R, int N, class X>
+BIFURDGL_DEVICE void add_scaled(Numbers<R, N>& sum, R scale, const X& x) {
 #pragma unroll
-  for (int i = 0; i < pack_size; ++i) sum.at[i] += scale * widen(x.at[i]);
+  for (int i = 0; i < N; ++i) sum.at[i] += scale * x[i];
 }
 
-template <class T, class U>
-BIFURDGL_DEVICE Real<T> dot(const Pack<T>& x, const Pack<U>& y) {
+template <class R, int M, int N, class X>
+BIFURDGL_DEVICE void add_scaled(Numbers<Numbers<R, M>, N>& sums, R scale, const X& x) {
+#pragma unroll
+  for (int r = 0; r < N; ++r) add_scaled(sums.at[r], scale, x[r]);
+}
+
+template <class T, class Y>
+BIFURDGL_DEVICE Real<T> dot(const Pack<T>& x, const Y& y) {
   Real<T> sum = 0;
 #pragma unroll
-  for (int i = 0; i < pack_size; ++i) sum += widen(x.at[i]) * widen(y.at[i]);
+  for (int i = 0; i < pack_size<T>; ++i) sum += x[i] * y[i];
   return sum;
 }
 
-template <class R>
-BIFURDGL_DEVICE Pack<R> times(Pack<R> x, const Pack<R>& y) {
+template <class T, int N, class Y>
+BIFURDGL_DEVICE Real<T> dot(const Numbers<Pack<T>, N>& x, const Y& y) {
+  Real<T> sum = 0;
 #pragma unroll
-  for (int i = 0; i < pack_size; ++i) x.at[i] *= y.at[i];
+  for (int r = 0; r < N; ++r) sum += dot(x[r], y[r]);
+  return sum;
+}
+
+template <class R, int N>
+BIFURDGL_DEVICE Numbers<R, N> times(Numbers<R, N> x, const Numbers<R, N>& y) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) x.at[i] *= y[i];
   return x;
 }
 
-// Whether every pack of a matrix is whole and can be moved by vector instructions.
-template <class T>
-BIFURDGL_INLINE bool is_packed(const T* matrix, int64_t width) {
-  return width % pack_size == 0 && reinterpret_cast<std::uintptr_t>(matrix) % alignof(Pack<T>) == 0;
+// Whether rows of `width` features of type T are whole packs, and each matrix starts on one.
+template <class T, class... Matrix>
+BIFURDGL_INLINE bool are_packed(int64_t width, const Matrix*... matrices) {
+  return width % pack_size<T> == 0 && (reinterpret_cast<std::uintptr_t>(matrices) | ...) % 16 == 0;
 }
 
-// `count` numbers remain in the row at `from`; the rest of the pack is zero.
-template <bool packed, class T>
+// `count` numbers remain in the row at `from`, and the rest of the pack is zero. `packed` promises
+// that the pack is whole and aligned.
+template <bool packed, Use use, class T>
 BIFURDGL_DEVICE Pack<T> load_pack(const T* from, int count) {
+  Pack<T> pack{};
   if constexpr (packed) {
-    return *reinterpret_cast<const Pack<T>*>(from);
-  } else {
-    Pack<T> pack{};
+    load_words<use>(pack.word, from);
+  } else if constexpr (sizeof(T) == 2) {
 #pragma unroll
-    for (int i = 0; i < pack_size; ++i) {
-      if (i < count) pack.at[i] = from[i];
+    for (int i = 0; i < pack_size<T>; ++i) {
+      if (i < count) pack.word[i / 2] |= uint32_t(from[i].bits) << i % 2 * 16;
     }
-    return pack;
+  } else {
+    Wide<T> numbers{};
+#pragma unroll
+    for (int i = 0; i < pack_size<T>; ++i) {
+      if (i < count) numbers.at[i] = from[i];
+    }
+    pack = Pack<T>::of(numbers);
   }
+  return pack;
 }
 
-// One pack's position in row-major matrices of a given width. It may lie past the end of the row.
-// `packed` promises that is_packed holds for every matrix, which saves asking at each access.
-template <bool packed = false>
+// One pack's position in row-major matrices of a given width. It may lie outside them.
+template <class T, bool packed>
 struct Place {
   int64_t offset;
-  int width, count;  // count: the numbers left in the row, if any
+  int count;  // the numbers left in the row, if any
 
-  BIFURDGL_DEVICE Place(int row, int column, int width)
-      : offset(int64_t(row) * width + column), width(width), count(width - column) {}
+  Place() = default;
+  BIFURDGL_DEVICE Place(int row, int column, int width, bool inside = true)
+      : offset(std::uint64_t(uint32_t(row)) * uint32_t(width) + uint32_t(column)),
+        count(inside ? width - column : 0) {}
 
-  // Zero for an absent matrix.
-  template <class T>
+  template <Use use = Use::normal>
   BIFURDGL_DEVICE Pack<T> load(const T* matrix) const {
-    if (!matrix || count <= 0) return {};
-    return packed || is_packed(matrix, width) ? load_pack<true>(matrix + offset, count)
-                                              : load_pack<false>(matrix + offset, count);
+    return count > 0 ? load_pack<packed, use>(matrix + offset, count) : Pack<T>{};
   }
 
-  template <class T>
-  BIFURDGL_DEVICE void store(T* matrix, const Pack<Real<T>>& value) const {
-    if (!matrix || count <= 0) return;
-    Pack<T> pack;
-#pragma unroll
-    for (int i = 0; i < pack_size; ++i) pack.at[i] = narrow<T>(value.at[i]);
-    if (packed || is_packed(matrix, width)) {
-      *reinterpret_cast<Pack<T>*>(matrix + offset) = pack;
+  // The same for a parameter, which is never of half precision.
+  BIFURDGL_DEVICE Wide<T> load_parameter(const Real<T>* matrix) const {
+    Wide<T> numbers{};
+    if (count <= 0) return numbers;
+    if constexpr (packed) {
+      numbers = *reinterpret_cast<const Wide<T>*>(matrix + offset);
     } else {
 #pragma unroll
-      for (int i = 0; i < pack_size; ++i) {
-        if (i < count) matrix[offset + i] = pack.at[i];
+      for (int i = 0; i < pack_size<T>; ++i) {
+        if (i < count) numbers.at[i] = matrix[offset + i];
+      }
+    }
+    return numbers;
+  }
+
+  template <Use use = Use::normal>
+  BIFURDGL_DEVICE void store(T* matrix, const Wide<T>& numbers) const {
+    if (count <= 0) return;
+    const Pack<T> pack = Pack<T>::of(numbers);
+    if constexpr (packed) {
+      store_words<use>(matrix + offset, pack.word);
+    } else {
+      const auto stored = bits_as<Numbers<T, pack_size<T>>>(pack);
+#pragma unroll
+      for (int i = 0; i < pack_size<T>; ++i) {
+        if (i < count) matrix[offset + i] = stored[i];
       }
     }
   }
 
-  // Clears what lies past the row, where an infinite factor may have made NaN of the zeros.
-  template <class R>
-  BIFURDGL_DEVICE Pack<R> trim(Pack<R> value) const {
+  // Clears what lies outside, where an infinite factor may have made NaN of the zeros.
+  BIFURDGL_DEVICE Wide<T> trim(Wide<T> numbers) const {
 #pragma unroll
-    for (int i = 0; i < pack_size; ++i) value.at[i] = (packed ? 0 : i) < count ? value.at[i] : 0;
-    return value;
-  }
-
-  template <class T>
-  BIFURDGL_DEVICE void prefetch([[maybe_unused]] const T* matrix) const {
-#ifdef __CUDA_ARCH__
-    if (matrix && count > 0) asm volatile("prefetch.L2 [%0];" ::"l"(matrix + offset));
-#endif
+    for (int i = 0; i < pack_size<T>; ++i) {
+      numbers.at[i] = (packed ? 0 : i) < count ? numbers[i] : 0;
+    }
+    return numbers;
   }
 };
 
-template <class R>
-struct Activated {
-  Pack<R> value, slope;
-};
+// A thread's packs of a tile, one from each of N rows. A stage that a hop may lack takes all of
+// them behind one branch, since a lone warp waits about as long for a branch as for ten products.
+template <class T, int N>
+using Packs = Numbers<Pack<T>, N>;
+template <class T, int N>
+using Wides = Numbers<Wide<T>, N>;
 
-// Lanes for arguments known to be small, so that no branch parts a pack's four polynomials.
-template <class R>
-struct SmallScalar : Scalar<R> {
-  static BIFURDGL_INLINE bool any_above(R, R) { return false; }
-};
+template <class T, int N, bool packed>
+struct Places {
+  Place<T, packed> of[N];
 
-template <Activation A, class Lanes, class R>
-BIFURDGL_DEVICE void activate_each(const Pack<R>& z, Activated<R>& result) {
+  template <Use use = Use::normal>
+  BIFURDGL_DEVICE Packs<T, N> load(const T* matrix) const {
+    Packs<T, N> packs;
 #pragma unroll
-  for (int i = 0; i < pack_size; ++i)
-    activate<A, Lanes>(z.at[i], result.value.at[i], result.slope.at[i]);
-}
-
-// f(z) and f'(z), for the pack at `offset` in its matrix.
-template <class T>
-BIFURDGL_DEVICE Activated<Real<T>> activate_pack(const Nonlinearity& f, const Pack<T>& stored,
-                                                 int64_t offset) {
-  using R = Real<T>;
-  Activated<R> result{};
-  Pack<R> z;
-  bool large = false;
-#pragma unroll
-  for (int i = 0; i < pack_size; ++i) {
-    z.at[i] = widen(stored.at[i]);
-    large |= magnitude<Scalar<R>>(z.at[i]) > Format<R>::sine_limit;
+    for (int r = 0; r < N; ++r) packs.at[r] = of[r].template load<use>(matrix);
+    return packs;
   }
-  if (__builtin_expect(large && f.activation == Activation::sin, 0)) {
-    activate_each<Activation::sin, Scalar<R>>(z, result);
-  } else {
-    with_activation(f.activation, [&](auto tag) {
-      activate_each<decltype(tag)::value, SmallScalar<R>>(z, result);
-    });
-  }
-  if (f.dropout.seed) {
-    const std::uint64_t key = dropout_key(f.dropout);
+
+  template <Use use = Use::normal>
+  BIFURDGL_DEVICE void store(T* matrix, const Wides<T, N>& numbers) const {
 #pragma unroll
-    for (int i = 0; i < pack_size; ++i) {
-      const bool kept = dropout_hash(uint32_t(offset + i), key) >= f.dropout.threshold;
-      const R scale = kept ? R(f.dropout.scale) : 0;
-      result.value.at[i] *= scale;
-      result.slope.at[i] *= scale;
+    for (int r = 0; r < N; ++r) of[r].template store<use>(matrix, numbers[r]);
+  }
+
+  BIFURDGL_DEVICE void prefetch(const T* matrix) const {
+#pragma unroll
+    for (int r = 0; r < N; ++r) {
+      if (of[r].count > 0) cuda::prefetch(matrix + of[r].offset);
     }
   }
-  return result;
-}
+};
 
 }  // namespace bifurdgl::cuda

@@ -52,7 +52,8 @@ def build(sanitized=False, float32_source=None):
     """
     flags = SANITIZED if sanitized else PLAIN
     kernels = sorted((ROOT / "csrc" / "cuda").glob("*.cu"))
-    jobs = [(source, flags + WARNINGS) for source in [*kernels, HERE / "runtime.cpp"]]
+    jobs = [(source, flags + WARNINGS) for source in kernels]
+    jobs.append((HERE / "runtime.cpp", [*flags, *WARNINGS, "-O2"]))
     if float32_source:
         # First, so that the linker prefers its copy of each inline function.
         others = [job for job in jobs if job[0].name != "float32.cu"]

@@ -1,13 +1,14 @@
 // CUDA's rounding to bfloat16: to nearest, ties to even.
 #pragma once
 
-struct __nv_bfloat16 {
-  unsigned short bits;
+struct __nv_bfloat162 {
+  unsigned short bits[2];
 };
 
-inline __nv_bfloat16 __float2bfloat16_rn(float x) {
-  if (x != x) return {0x7fff};
-  const auto bits = __builtin_bit_cast(unsigned, x);
-  return {static_cast<unsigned short>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+inline __nv_bfloat162 __floats2bfloat162_rn(float low, float high) {
+  const auto rounded = [](float x) -> unsigned short {
+    const auto bits = __builtin_bit_cast(unsigned, x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return {{rounded(low), rounded(high)}};
 }
-inline unsigned short __bfloat16_as_ushort(__nv_bfloat16 x) { return x.bits; }

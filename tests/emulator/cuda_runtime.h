@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 
+#define CUDART_VERSION 13000
 #define __device__
 #define __global__
 #define __shared__
@@ -17,7 +18,7 @@ struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
-extern dim3 threadIdx, blockIdx, gridDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t {
   cudaSuccess,
@@ -27,17 +28,33 @@ enum cudaError_t {
   cudaErrorInvalidResourceHandle,
   cudaErrorNoKernelImageForDevice,
 };
-enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaDevAttrL2CacheSize };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct CUstream_st*;
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 namespace emulator {
+
+extern char shared_memory[];
 
 // Where in the source a thread waits. Threads meet only if they wait at the same place.
 struct Site {
@@ -47,6 +64,18 @@ struct Site {
 
 void barrier(Site site);
 void shuffle_xor(unsigned mask, void* value, size_t bytes, int distance, Site site);
+
+// One thread's share of a tensor core's operands, each of which is `format` in whole words.
+enum class Format { tf32, float16, bfloat16 };
+struct Fragments {
+  unsigned top[2], bottom[2], right[2];
+  float sum[4];
+};
+void multiply_add(Format format, Fragments& fragments, Site site);
+
+void start_copy(void* to, const void* from, size_t bytes);
+void finish_copies();
+void await_previous_launch();
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& thread);
@@ -54,6 +83,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 }  // namespace emulator
 
 const char* cudaGetErrorString(cudaError_t error);
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
@@ -61,6 +94,12 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int value) {
   return emulator::allow_shared(reinterpret_cast<const void*>(kernel), value);
+}
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
+  attributes->ptxVersion = 90;
+  return cudaSuccess;
 }
 
 template <class... Parameters, class... Arguments>
@@ -80,4 +119,15 @@ Value __shfl_xor_sync(unsigned mask, Value value, int distance, const char* file
                       int line = __builtin_LINE()) {
   emulator::shuffle_xor(mask, &value, sizeof value, distance, {file, line});
   return value;
+}
+
+inline float __fdividef(float x, float y) { return x / y; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
 }

@@ -1,6 +1,6 @@
 // Runs CUDA kernels on the host, one block at a time, with a fibre for each thread.
 //
-// A thread runs until it waits at a barrier or a shuffle, and a warp until it waits at a barrier.
+// A thread runs until it waits for other threads, and a warp until it waits at a barrier.
 // A missing barrier therefore gives a wrong result in one of the orders, rather than once in a
 // while. What hardware would leave undefined stops the process.
 #include <sanitizer/asan_interface.h>
@@ -17,34 +17,47 @@
 #include <vector>
 
 #include "cuda_runtime.h"
+#include "tensor_core.h"
 
-dim3 threadIdx, blockIdx, gridDim;
-
-namespace bifurdgl::cuda {
-// Aligned no better than the kernels ask for.
-alignas(16) char shared_memory[228 * 1024];
-}  // namespace bifurdgl::cuda
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
+
+// Aligned no better than the kernels ask for.
+alignas(16) char shared_memory[228 * 1024];
+
 namespace {
 
-using bifurdgl::cuda::shared_memory;
-
-// Device 0 has the shared memory of an H100, and device 1 that of an sm_86 or sm_89 card.
-constexpr int shared_limits[] = {227 * 1024, 99 * 1024};
+// The shared memory of an H100, of an sm_86 or sm_89 card, and of a T4.
+constexpr int shared_limits[] = {227 * 1024, 99 * 1024, 64 * 1024};
+constexpr int cache_bytes = 64 * 1024;  // so that small tests reach what is done for large graphs
 constexpr int warp_size = 32, max_threads = 1024, stack_bytes = 64 * 1024, fence_bytes = 1024;
 constexpr char poison = -1;  // NaN in every float type, and -1 as an index
 
-enum class State { running, at_barrier, at_shuffle, done };
+enum class State { running, at_barrier, at_shuffle, at_product, done };
 
-struct Fibre {
-  void* context[5];
-  char* stack;
+// An asynchronous copy, which arrives as late as it may.
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
+struct Meeting {
   State state;
   Site site;
   unsigned mask;
+};
+
+struct Fibre : Meeting {
+  void* context[5];
+  char* stack;
   int partner;
   std::uint64_t sent, received;
+  Format format;
+  Fragments* fragments;
+  std::vector<Copy> copies;
+  bool has_awaited;
 };
 
 std::mutex one_launch_at_a_time;
@@ -55,7 +68,7 @@ void* scheduler[5];
 const std::function<void()>* kernel_body;
 int order = 0;  // 0 ascending, 1 descending, and otherwise the seed of random orders
 std::mt19937 random_order;
-int64_t launches = 0;
+int64_t launches = 0, early_launches = 0, products = 0;
 
 [[noreturn]] void fault(const char* what, Site site = {"", 0}) {
   std::fprintf(stderr, "emulator: %s (block %u, %s:%d)\n", what, blockIdx.x, site.file, site.line);
@@ -77,7 +90,10 @@ void wait(State state, Site site) {
 
 void fibre_main() {
   for (;;) {
+    fibres[threadIdx.x].has_awaited = false;
     (*kernel_body)();
+    if (!fibres[threadIdx.x].has_awaited) fault("a thread did not wait for the previous launch");
+    if (!fibres[threadIdx.x].copies.empty()) fault("a thread ended with copies under way");
     wait(State::done, {"", 0});
   }
 }
@@ -105,7 +121,7 @@ std::vector<int> arranged(int count) {
   return indices;
 }
 
-bool together(const Fibre& a, const Fibre& b) {
+bool together(const Meeting& a, const Meeting& b) {
   return a.state == b.state && a.site.line == b.site.line &&
          (a.site.file == b.site.file || !std::strcmp(a.site.file, b.site.file));
 }
@@ -115,7 +131,7 @@ bool exchange(Fibre* warp) {
   const Fibre* first = std::find_if(warp, warp + warp_size,
                                     [](const Fibre& f) { return f.state == State::at_shuffle; });
   if (first == warp + warp_size) return false;
-  const Fibre leader = *first;
+  const Meeting leader = *first;
   if (!(leader.mask >> (first - warp) & 1)) fault("a shuffle's mask omits its caller", leader.site);
   for (int lane = 0; lane < warp_size; ++lane) {
     if (!(leader.mask >> lane & 1)) continue;
@@ -132,6 +148,24 @@ bool exchange(Fibre* warp) {
   return true;
 }
 
+// Completes the product that the warp waits at, if any.
+bool multiply(Fibre* warp) {
+  const Fibre* first = std::find_if(warp, warp + warp_size,
+                                    [](const Fibre& f) { return f.state == State::at_product; });
+  if (first == warp + warp_size) return false;
+  Fragments* lanes[warp_size];
+  for (int lane = 0; lane < warp_size; ++lane) {
+    if (!together(warp[lane], *first) || warp[lane].format != first->format) {
+      fault("a product was not reached by its whole warp", first->site);
+    }
+    lanes[lane] = warp[lane].fragments;
+  }
+  multiply_in_warp(first->format, lanes);
+  for (int lane = 0; lane < warp_size; ++lane) warp[lane].state = State::running;
+  ++products;
+  return true;
+}
+
 void run_block(int threads) {
   do {
     for (int thread = 0; thread < threads; ++thread) fibres[thread].state = State::running;
@@ -142,7 +176,7 @@ void run_block(int threads) {
           const int thread = warp * warp_size + lane;
           if (fibres[thread].state == State::running) resume(thread);
         }
-      } while (exchange(fibres + warp * warp_size));
+      } while (multiply(fibres + warp * warp_size) || exchange(fibres + warp * warp_size));
     }
     for (int thread = 1; thread < threads; ++thread) {
       if (together(fibres[thread], fibres[0])) continue;
@@ -164,6 +198,24 @@ void shuffle_xor(unsigned mask, void* value, size_t bytes, int distance, Site si
   wait(State::at_shuffle, site);
   std::memcpy(value, &fibre.received, bytes);
 }
+
+void multiply_add(Format format, Fragments& fragments, Site site) {
+  fibres[threadIdx.x].format = format;
+  fibres[threadIdx.x].fragments = &fragments;
+  wait(State::at_product, site);
+}
+
+void start_copy(void* to, const void* from, size_t bytes) {
+  std::memset(to, poison, bytes);
+  fibres[threadIdx.x].copies.push_back({to, from, bytes});
+}
+
+void finish_copies() {
+  for (const Copy& copy : fibres[threadIdx.x].copies) std::memcpy(copy.to, copy.from, copy.bytes);
+  fibres[threadIdx.x].copies.clear();
+}
+
+void await_previous_launch() { fibres[threadIdx.x].has_awaited = true; }
 
 cudaError_t allow_shared(const void* kernel, int bytes) {
   if (bytes > shared_limits[current_device]) return cudaErrorInvalidValue;
@@ -190,7 +242,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
   if (shared > size_t(allowed)) return cudaErrorInvalidValue;
 
   ++launches;
+  early_launches += config.numAttrs;
   gridDim = grid;
+  blockDim = block;
   kernel_body = &thread;
   char* const fence = shared_memory + shared;
   for (int index : arranged(grid.x)) {
@@ -220,9 +274,10 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device) {
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (size_t(device) >= std::size(emulator::shared_limits)) return cudaErrorInvalidDevice;
-  *value = emulator::shared_limits[device];
+  *value =
+      attribute == cudaDevAttrL2CacheSize ? emulator::cache_bytes : emulator::shared_limits[device];
   return cudaSuccess;
 }
 
@@ -237,6 +292,8 @@ cudaError_t cudaSetDevice(int device) {
 extern "C" {
 void emulator_set_order(int order) { emulator::random_order.seed(emulator::order = order); }
 int64_t emulator_launches() { return emulator::launches; }
+int64_t emulator_early_launches() { return emulator::early_launches; }
+int64_t emulator_products() { return emulator::products; }
 int emulator_current_device() { return emulator::current_device; }
 }
 #pragma GCC visibility pop
