@@ -42,7 +42,7 @@ def test_chebconv_looks_at_its_graph_once_in_1000_calls(dgl, lambda_max, monkeyp
     monkeypatch.setattr(normalize, "_constant", None)
     with Recorder() as second:
         layer(graph, feat, lambda_max)
-    assert "hop" in second.names and not reading & set(second.names)
+    assert "hop_forward" in second.names and not reading & set(second.names)
     assert all(torch.equal(layer(graph, feat, lambda_max), expected) for _ in range(998))
 
 

@@ -165,3 +165,23 @@ def test_an_op_checks_a_callers_indices_again_after_an_unseen_change():
     col.numpy()[0] = 2
     with pytest.raises(ValueError, match="col must lie in"):
         torch.ops.bifurdgl.hop(*arguments)
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t[..., :1], torch.Tensor.half], ids=["shape", "dtype"])
+@pytest.mark.parametrize("spoiled", range(3))
+def test_a_saved_tensor_that_a_hook_has_spoiled_is_refused(spoil, spoiled):
+    shapes = [(4, 3, 5), (4,), (3, 5)]  # the activations, the matrix's values and the features
+
+    def unpack(tensor):
+        return spoil(tensor) if tensor.shape == shapes[spoiled] else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+        out = PolyStack(5, 2, norm="none")(PATH, torch.ones(3, 5), torch.ones(4))
+    with pytest.raises((TypeError, ValueError, IndexError), match=r"must|out of range"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("activation", [torch.Tensor.double, lambda z: z[1:], lambda z: z[:, 1:]])
+def test_an_activation_that_changes_the_dtype_or_shape_is_refused(activation):
+    with pytest.raises((TypeError, ValueError), match="must"):
+        PolyStack(4, 2, activation=activation)(PATH, torch.ones(3, 4))

@@ -8,6 +8,7 @@ import copy
 import random
 from functools import partial
 
+import emulator
 import pytest
 import torch
 from layer_cases import CASES, NODES, arguments, as_dgl, looped_edges, width
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from bifurdgl import nn, poly_aggregate, prepare
+from bifurdgl.runtime import native
 
 EDGES = looped_edges()
 NEW_TORCH = torch.__version__ >= "2.4"
@@ -225,5 +227,29 @@ def test_a_trace_with_edge_index_as_an_input_serves_other_graphs(tracer, index):
     edges, feat = looped_edges(nodes, seed=1), torch.randn(nodes, feats)
     results = [with_grads(partial(call, edges), [feat], model) for call in (trace, model)]
     torch.testing.assert_close(*results)
-    with pytest.raises((ValueError, RuntimeError), match="ids must lie in"):
+    with pytest.raises((ValueError, RuntimeError), match="ids must lie in" if NEW_TORCH else None):
         trace(edges + 1, feat)
+
+
+@pytest.mark.emulator
+@pytest.mark.skipif(not NEW_TORCH, reason="this torch's compiler cannot trace the layers")
+@pytest.mark.parametrize("index", [0, 4, 14])
+def test_compiled_code_works_nothing_out_for_the_cuda_kernels(index, monkeypatch):
+    """A CUDA graph gets copies of the indices, and may not wait for a new schedule."""
+    emulator.load().install(monkeypatch)
+    make, feats = LAYERS[index]
+    model = Bound(make(), prepare(EDGES))
+    inputs = torch.randn(NODES, feats), torch.rand(EDGES.shape[1]) + 0.5
+    expected = eager(model, inputs)
+    monkeypatch.setattr(native, "schedule", None)
+    monkeypatch.setattr(native.extension, "transpose", None)
+
+    def on_copies(graph, _):
+        def run(*tensors):
+            return graph(*[t.clone() if isinstance(t, torch.Tensor) else t for t in tensors])
+
+        return run
+
+    torch.compiler.reset()
+    call = torch.compile(model, backend=on_copies, fullgraph=True)
+    torch.testing.assert_close(with_grads(call, inputs, model), expected)

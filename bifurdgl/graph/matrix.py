@@ -152,7 +152,7 @@ class Pattern:
     def of_arguments(arguments: Sequence[Any]) -> "Pattern":
         def untrusted(rowptr: Tensor, col: Tensor, cols: int, records: Any, counts: Any) -> Pattern:
             for name, indices in (("rowptr", rowptr), ("col", col)):
-                check_tensor(name, indices, (None,), (torch.int32,))
+                check_tensor(name, indices, (None,), (torch.int32,), getattr(col, "device", None))
             pattern = Pattern(rowptr, col, cols, trusted=False)
             pattern.schedule = None if records is None else Schedule(records, *counts)
             return pattern
@@ -164,10 +164,9 @@ class Pattern:
             pattern.transpose = Reordered(other, order)
         return pattern
 
-    def checked(self, device: torch.device) -> "Pattern":
+    def checked(self) -> "Pattern":
         """A trusted copy for one call. As in torch's sparse ops, a GPU's indices are not read."""
-        for name, indices in (("rowptr", self.rowptr), ("col", self.col)):
-            check_tensor(name, indices, (None,), (torch.int32,), device)
+        device = self.col.device
         check_size("the matrix", max(self.rows, check_int("cols", self.cols)), self.entries)
         if device.type == "cpu":
             check_compressed("the matrix", self.rowptr, self.col, self.cols)
@@ -228,10 +227,18 @@ class Matrix:
     def of_arguments(arguments: Sequence[Any]) -> "Matrix":
         return Matrix(Pattern.of_arguments(arguments[1:]), arguments[0])
 
-    def checked(self, feat: Tensor) -> "Matrix":
-        pattern, real = self.pattern.checked(feat.device), native.real_dtype(feat.dtype)
-        check_tensor("value", self.value, (pattern.entries,), (real,), feat.device)
-        return Matrix(pattern, self.value)
+    def checked(self) -> "Matrix":
+        return Matrix(self.pattern.checked(), self.value)
+
+    def check_fits(self, feat: Tensor) -> None:
+        value, real, col = self.value, native.real_dtype(feat.dtype), self.pattern.col
+        if not (
+            value.dtype == real
+            and value.shape == col.shape
+            and value.device == feat.device == col.device
+        ):
+            check_tensor("feat", feat, device=col.device)
+            check_tensor("the matrix's value", value, col.shape, (real,), col.device)
 
     def for_this_mode(self) -> "Matrix":
         if not refuses_lasting_tensors():

@@ -44,7 +44,7 @@ def project(feat: Features, weight: Tensor, rate: float = 0.0) -> Tensor:
         raise ValueError(f"feat must have shape (any, {weight.shape[0]}), got {feat.shape}")
     matrix = normalized(feat.adjacency, "none", weight.dtype, weight.device).transposed()
     if rate:
-        matrix = Matrix(matrix.pattern, dropout(matrix.value.unsqueeze(0), rate).squeeze(0))
+        matrix = Matrix(matrix.pattern, dropout(matrix.value, rate))
     return hop(matrix, weight)
 
 

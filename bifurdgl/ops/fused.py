@@ -31,15 +31,18 @@ def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callabl
     plan = plan_for(matrix, tensors, settings)
     if needs_grad(value, *tensors):
         return partial(_apply, plan, matrix, settings, value, *tensors)
-    return lambda: plan.forward(_fields(matrix), tensors)[0]
+    return lambda: plan.forward(_fields(matrix, tensors.feat), tensors)[0]
 
 
 def _arguments(matrix: Matrix | None) -> tuple[Any, ...]:
     return Matrix.ABSENT if matrix is None else matrix.arguments()
 
 
-def _fields(matrix: Matrix | None) -> dict[str, Any] | None:
-    return None if matrix is None else matrix.fields()
+def _fields(matrix: Matrix | None, feat: Tensor) -> dict[str, Any] | None:
+    if matrix is None:
+        return None
+    matrix.check_fits(feat)
+    return matrix.fields()
 
 
 class _Fused(torch.autograd.Function):
@@ -51,10 +54,10 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[3:]
         saves = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
-        ctx.call = plan, matrix, settings, saves
+        ctx.call = plan is not None, matrix, settings, saves
         kept = () if settings.checkpoint else saves
         if plan is not None:
-            out, saved = plan.forward(_fields(matrix), tensors, kept)
+            out, saved = plan.forward(_fields(matrix, tensors.feat), tensors, kept)
         else:
             out, saved = _forward_op(*_arguments(matrix), *tensors, *settings, " ".join(kept))
         feat: Tensor | None = tensors.feat
@@ -67,7 +70,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, value, feat, *others = ctx.saved_tensors
-        plan, matrix, settings, saves = ctx.call
+        is_direct, matrix, settings, saves = ctx.call
         matrix = with_value(matrix, value)
         wanted, again = ctx.needs_input_grad[3:], torch.is_grad_enabled() or is_transforming()
         if feat is None:
@@ -78,11 +81,12 @@ class _Fused(torch.autograd.Function):
         if again:
             return *_NO_GRADS, *_general_grads(matrix, value, tensors, settings, out_grad, wanted)
         transposed = None if matrix is None else matrix.transposed()
-        if plan is not None and can_bypass_dispatcher(out_grad, saved):
-            fields = _fields(matrix) if wanted[_VALUE] or settings.checkpoint else None
+        if is_direct and can_bypass_dispatcher(out_grad, saved):
+            plan = plan_for(matrix, tensors, settings)  # anew, as a hook may have changed a tensor
+            fields = _fields(matrix, feat) if wanted[_VALUE] or settings.checkpoint else None
             if saves and saved is None:
                 saved = plan.forward(fields, tensors, saves)[1]
-            given = fields, _fields(transposed), tensors, saves, saved, out_grad, wanted
+            given = fields, _fields(transposed, feat), tensors, saves, saved, out_grad, wanted
             return *_NO_GRADS, *plan.backward(*given)
         arguments = *_arguments(matrix), *tensors, *settings, " ".join(saves)
         if saves and saved is None:
@@ -140,7 +144,7 @@ def _parsed(args: Sequence[Any]) -> tuple[Matrix | None, Tensors, Settings]:
 
 def _checked_fields(matrix: Matrix | None, feat: Tensor) -> dict[str, Any] | None:
     check_tensor("feat", feat, (None, None))
-    return None if matrix is None else matrix.checked(feat).fields()
+    return _fields(matrix and matrix.checked(), feat)
 
 
 def _saves(names: str, tensors: Tensors, settings: Settings) -> tuple[str, ...]:
@@ -182,11 +186,6 @@ def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
     needed = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
     if saves != needed:
         raise ValueError(f"saves must be {' '.join(needed)!r}, got {args[_SETTINGS]!r}")
-    shape = feat.shape[0], plan.width
-    check_tensor("out_grad", out_grad, shape, (feat.dtype,), feat.device)
-    if saves:
-        check_tensor("saved", saved, (len(saves) * plan.layers, *shape), (feat.dtype,), feat.device)
-    saved = saved.contiguous() if saves else None
     grads = plan.backward(fields, transposed_fields, tensors, saves, saved, out_grad, wanted)
     return tuple([feat.new_empty(0) if grad is None else grad for grad in grads])
 

@@ -60,7 +60,12 @@ def _run_hop(
     second: Tensor | None,
     second_scale: float,
 ) -> Tensor:
+    check_tensor("source", source, (matrix.cols, None))
+    matrix.check_fits(source)
     out = source.new_empty((matrix.rows, source.shape[1]))
+    for addend in (first, second):
+        if addend is not None:
+            check_tensor("addend", addend, out.shape, (out.dtype,), out.device)
     if out.numel():
         fields = {
             "dtype": native.DTYPES[source.dtype],
@@ -79,6 +84,8 @@ def _run_hop(
 
 
 def _run_edge_dot(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    check_tensor("right", right, (pattern.cols, None), device=pattern.col.device)
+    check_tensor("left", left, (pattern.rows, right.shape[1]), (right.dtype,), right.device)
     out = left.new_empty(pattern.entries, dtype=native.real_dtype(left.dtype))
     if not (pattern.entries and left.shape[1]):
         return out.zero_()
@@ -198,36 +205,16 @@ for _forward in (_Hop.forward, _EdgeDot.forward):
     _forward.__signature__ = inspect.signature(_forward)  # type: ignore[attr-defined]
 
 
-def _hop_kernel(*args: Any) -> Tensor:
-    terms = args[-6:]
-    source = terms[0]
-    matrix = Matrix.of_arguments(args[:-6]).checked(source)
-    check_tensor("source", source, (matrix.cols, None))
-    for addend in (terms[2], terms[4]):
-        if addend is not None:
-            shape = matrix.rows, source.shape[1]
-            check_tensor("addend", addend, shape, (source.dtype,), source.device)
-    return _run_hop(matrix, *terms)
-
-
-def _edge_dot_kernel(*args: Any) -> Tensor:
-    left, right = args[-2:]
-    pattern = Pattern.of_arguments(args[:-2]).checked(right.device)
-    check_tensor("right", right, (pattern.cols, None))
-    check_tensor("left", left, (pattern.rows, right.shape[1]), (right.dtype,), right.device)
-    return _run_edge_dot(pattern, left, right)
-
-
 _hop_op, _hop_forward_op = register_differentiable(
     f"hop({Matrix.SCHEMA.format('')}, Tensor source, float scale, "
     "Tensor? first, float first_scale, Tensor? second, float second_scale) -> Tensor",
-    _hop_kernel,
+    lambda *args: _run_hop(Matrix.of_arguments(args[:-6]).checked(), *args[-6:]),
     lambda value, rowptr, *args: args[-6].new_empty((rowptr.shape[0] - 1, args[-6].shape[1])),
     lambda *args: _Hop.apply(Matrix.of_arguments(args[:-6]), args[0], *args[-6:]),
 )
 _edge_dot_op, _edge_dot_forward_op = register_differentiable(
     f"edge_dot({Pattern.SCHEMA.format('')}, Tensor left, Tensor right) -> Tensor",
-    _edge_dot_kernel,
+    lambda *args: _run_edge_dot(Pattern.of_arguments(args[:-2]).checked(), *args[-2:]),
     lambda _, col, *args: col.new_empty(col.shape, dtype=native.real_dtype(args[-1].dtype)),
     lambda *args: _EdgeDot.apply(Pattern.of_arguments(args[:-2]), *args[-2:]),
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..activations import Activation, as_function, fused_name
 from ..graph import Matrix
 from ..runtime import native
-from ..runtime.modes import autocast_dtype, needs_single_hops
+from ..runtime.modes import OLD_COMPILER, autocast_dtype, is_compiling, needs_single_hops
 from ..runtime.plan import Settings, Tensors
 from . import fused
 from .dropout import draw_seeds
@@ -22,6 +22,8 @@ def run_layers(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> T
 
     Without a matrix, P(A) is I. The caller has checked that feat fits the matrix and the weight.
     """
+    if OLD_COMPILER and is_compiling():
+        return torch.compiler.disable(run_layers)(matrix, tensors, settings)
     if tensors.weight is not None and (feat := for_product(tensors.feat)) is not tensors.feat:
         tensors = tensors._replace(feat=feat)
     if (name := fused_name(settings.activation)) and name is not settings.activation:

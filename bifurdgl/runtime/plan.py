@@ -134,6 +134,16 @@ class Plan:
             raise ValueError(f"{spec.name} must be on device {self.device}, got {device}")
         return one.numel() if math.prod(slices) > 1 else 0
 
+    def _check(self, name: str, tensor: Any, shape: tuple[int, ...]) -> Tensor:
+        """An array like the features, made contiguous."""
+        if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (
+            shape,
+            self.dtype,
+            self.device,
+        ):
+            check_tensor(name, tensor, shape, (self.dtype,), self.device)
+        return tensor.contiguous()
+
     def _square(self, matrix: dict[str, Any] | None, nodes: int) -> dict[str, Any]:
         if matrix is None or not self.order:
             return {"rows": nodes, "cols": nodes}
@@ -196,9 +206,12 @@ class Plan:
         by_value = wanted[0] and self.order > 0
         work = native.extension.backward_work_buffers(self.order, by_value)
         stack = self._stack(transposed, tensors, work)
-        if saved is not None:
+        shape = tensors.feat.shape[0], self.width
+        out_grad = self._check("out_grad", out_grad, shape)
+        if saves:
+            saved = self._check("saved", saved, (len(saves) * self.layers, *shape))
             stack |= self._addresses(saved, saves)
-        call: dict[str, Any] = {"stack": stack, "out_grad": out_grad.contiguous()}
+        call: dict[str, Any] = {"stack": stack, "out_grad": out_grad}
         grads: list[Tensor | None] = [None] * len(wanted)
         runs = out_grad.numel() > 0
         allocate = torch.empty_like if runs else torch.zeros_like

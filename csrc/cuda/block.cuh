@@ -9,7 +9,7 @@ inline constexpr int warp_size = 32;
 inline constexpr int block_size = 256;
 inline constexpr unsigned whole_warp = 0xffffffffu;
 
-// These two limits are shared with bifurdgl/cuda_schedule.py.
+// These two limits are shared with bifurdgl/runtime/cuda_schedule.py.
 inline constexpr int tile_rows = 32;
 inline constexpr int tile_entries = 1536;
 
