@@ -91,8 +91,8 @@ def compiled(model, inputs):
     return with_grads(torch.compile(model, backend="aot_eager"), inputs, model)
 
 
-def exported(model, inputs):
-    return with_grads(torch.export.export(model, inputs, strict=False).module(), inputs, model)
+def exported(strict, model, inputs):
+    return with_grads(torch.export.export(model, inputs, strict=strict).module(), inputs, model)
 
 
 def traced(model, inputs):
@@ -177,8 +177,11 @@ MODES = {
     ),
     "dispatch mode": partial(within, counting_flops),
     "compile": compiled,
-    **({"export": exported} if NEW_TORCH else {}),
 }
+if NEW_TORCH:
+    MODES["export"] = partial(exported, False)
+if hasattr(torch.compiler, "is_exporting"):
+    MODES["strict export"] = partial(exported, True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -39,6 +39,8 @@ def adjacency_of(graph: Graph, num_nodes: int | None = None) -> Adjacency:
     if OLD_COMPILER and is_compiling():
         return torch.compiler.disable(adjacency_of)(graph, num_nodes)
     if is_dgl_graph(graph):
+        if is_compiling() and is_tracing():
+            _read_before_export(graph)
         known = getattr(graph._graph, _ATTRIBUTES[_kind(graph)], None)
         if known is not None:
             return known
@@ -52,6 +54,12 @@ def adjacency_of(graph: Graph, num_nodes: int | None = None) -> Adjacency:
     # Reading a graph looks at values and addresses, which a compiler cannot trace.
     build = torch.compiler.disable(_new_adjacency) if is_compiling() else _new_adjacency
     return build(graph, num_nodes)
+
+
+@private.constant_when_compiled
+def _read_before_export(graph: Graph) -> None:
+    """A strict export cannot step outside its trace, but runs this as it stands."""
+    adjacency_of(graph)
 
 
 def _new_adjacency(graph: Graph, num_nodes: int | None) -> Adjacency:
