@@ -124,42 +124,48 @@ BIFURDGL_INLINE V add_pairs(V a, V b, std::index_sequence<lane...>) {
 #endif
 }
 
-// The sums of the lanes of vector(first) to vector(first + count - 1). With as many vectors as
-// lanes, each has a lane of its own.
-template <class R, int count, class Vector>
-BIFURDGL_INLINE Vec<R> sum_each(int first, Vector vector) {
-  if constexpr (count == 1) {
-    return vector(first);
+// The inner products of `count` entries from `first` on, each still spread over lanes / count
+// lanes. Entries beyond `last` repeat it.
+template <int count, class T>
+BIFURDGL_INLINE Vec<Real<T>> dot_some(const EdgeHop<T>& hop, const int32_t* row, const int32_t* col,
+                                      int64_t first, int64_t last) {
+  using R = Real<T>;
+  constexpr auto each_lane = std::make_index_sequence<lanes<R>>{};
+  if constexpr (count > 4) {
+    const Vec<R> low = dot_some<count / 2>(hop, row, col, first, last);
+    return add_pairs(low, dot_some<count / 2>(hop, row, col, first + count / 2, last), each_lane);
   } else {
-    const Vec<R> low = sum_each<R, count / 2>(first, vector);
-    const Vec<R> high = sum_each<R, count / 2>(first + count / 2, vector);
-    return add_pairs(low, high, std::make_index_sequence<lanes<R>>{});
+    const int64_t width = hop.width;
+    const T *left[count], *right[count];
+#pragma GCC unroll 4
+    for (int j = 0; j < count; ++j) {
+      left[j] = hop.left + row[std::min(first + j, last)] * width;
+      right[j] = hop.right + col[std::min(first + j, last)] * width;
+    }
+    Vec<R> sums[count] = {};
+    for_each_vector<R>(width, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
+#pragma GCC unroll 4
+      for (int j = 0; j < count; ++j) sums[j] += load(left[j] + i, part) * load(right[j] + i, part);
+    });
+    const Vec<R> low = add_pairs(sums[0], sums[1], each_lane);
+    if constexpr (count == 2) return low;
+    return add_pairs(low, add_pairs(sums[count - 2], sums[count - 1], each_lane), each_lane);
   }
 }
 
-// The inner products of whole vectors' worth of entries, which share their sums over lanes.
-// `fixed` is the width, where it is worth a variant, and otherwise 0.
-template <int fixed, class T>
-__attribute__((noinline)) void dot_entries(const EdgeHop<T>& hop, const int32_t* row,
+// Entries go a vector's worth at a time, as they then share the sums over lanes.
+template <class T>
+__attribute__((noinline)) void dot_entries(const EdgeHop<T> hop, const int32_t* row,
                                            const int32_t* col, int64_t entries, Real<T>* dots) {
-  using R = Real<T>;
-  const int64_t width = fixed ? fixed : hop.width;
-  const T *const left = hop.left, *const right = hop.right;
-  if constexpr (fixed == 1) {
-    for (int64_t i = 0; i < entries; ++i) dots[i] = number(left[row[i]]) * number(right[col[i]]);
-  } else {
-    constexpr int together = lanes<R>;
-    for (int64_t i = 0; i < entries; i += together) {
-      store(dots + i, sum_each<R, together>(0, [&](int j) BIFURDGL_LAMBDA {
-              const int64_t at = std::min(i + j, entries - 1);
-              const T *const a = left + row[at] * width, *const b = right + col[at] * width;
-              Vec<R> sum{};
-              for_each_vector<R>(width, [&](int64_t k, auto part) BIFURDGL_LAMBDA {
-                sum += load(a + k, part) * load(b + k, part);
-              });
-              return sum;
-            }));
+  constexpr int together = lanes<Real<T>>;
+  if (hop.width == 1) {
+    for (int64_t i = 0; i < entries; ++i) {
+      dots[i] = number(hop.left[row[i]]) * number(hop.right[col[i]]);
     }
+    return;
+  }
+  for (int64_t i = 0; i < entries; i += together) {
+    store(dots + i, dot_some<together>(hop, row, col, i, entries - 1));
   }
 }
 
@@ -171,7 +177,6 @@ void edge_dots(const EdgeHop<T>& hop, Range rows) {
   const R scale = hop.scale.value();
   int32_t row_of[batch + lanes<int32_t>];
   R dots[batch];
-  const auto dot = hop.width == 1 ? dot_entries<1, T> : dot_entries<0, T>;
   int64_t row = rows.begin;
   for (int64_t first = rowptr[row], end = rowptr[rows.end]; first < end; first += batch) {
     // Each entry's row is listed beforehand, so that no branch below depends on where rows end.
@@ -184,7 +189,7 @@ void edge_dots(const EdgeHop<T>& hop, Range rows) {
       listed = stop;
       row += stop == row_end;
     }
-    dot(hop, row_of, hop.matrix.col + first, entries, dots);
+    dot_entries(hop, row_of, hop.matrix.col + first, entries, dots);
     R* const out = hop.out + first;
     for_each_vector<R>(entries, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
       const Vec<R> before = hop.accumulates ? load(out + i, part) : Vec<R>{};
