@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from internals import INSTRUCTION_SETS, was_renumbered
+from internals import INSTRUCTION_SETS, native_calls, was_renumbered
 from samples import TOLERANCE, assert_matches_reference, assert_near, awkward_edges, call_with
 
 from bifurdgl import poly_aggregate, prepare, reference
@@ -116,6 +116,15 @@ def test_the_renumbering_inside_a_deep_stack_is_invisible(device, weighted):
     graph = prepare(edges, num_nodes=nodes)
     check_module(device, torch.float64, graph, nodes, PolyStack(32, 16, 4), weighted)
     assert was_renumbered(graph)
+
+
+@pytest.mark.parametrize("basis", ["monomial", "chebyshev"])
+@pytest.mark.parametrize("order", range(6))
+def test_learned_edge_weights_at_any_order(device, order, basis):
+    stack = PolyStack(12, 3, order, bias=True, basis=basis)
+    with native_calls() as calls:
+        check_module(device, torch.float64, awkward_edges(), 61, stack, weighted=True)
+    assert calls.count("forward") == calls.count("backward") == 1
 
 
 def test_64_layers_do_not_drift(device):

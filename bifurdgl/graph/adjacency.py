@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.modes import as_literal, is_compiling, lasting_tensors, refuses_lasting_tensors
-from .matrix import Pattern, Reordered, check_ids, compress, compress_in_trace
+from .matrix import Pattern, Reordered, compress, compress_in_trace
 
 
 class Edges(NamedTuple):
@@ -19,9 +19,6 @@ class Edges(NamedTuple):
     weight: Tensor | None = None  # a sparse matrix's values, unless they are all 1
     # "graph": one node set. "block": two of one type, as a sampler makes. "bipartite": two types.
     kind: str = "graph"
-
-    def check_ids(self) -> None:
-        check_ids(self.src, self.dst, self.num_src, self.num_dst)
 
 
 class Adjacency:

@@ -106,6 +106,9 @@ class Pattern:
         self.has_sought_numbering = True
         return self.numbering
 
+    def with_value(self, value: Tensor) -> "Matrix":
+        return Matrix(self, value)
+
     def halves(self) -> tuple["Pattern", "Pattern"]:
         """The patterns that send each entry its column, and that sum each row's entries."""
         trusted = self.trusted and not is_compiling()
@@ -197,6 +200,15 @@ class Matrix:
         self.rows, self.cols = pattern.rows, pattern.cols
         self._forms: dict[str, Matrix] = {}
         self._fields: dict[str, Any] | None = None
+
+    @property
+    def held(self) -> "Matrix | Pattern":
+        """What a Function holds on to. Values that may change go through autograd instead."""
+        return self if self.is_constant else self.pattern
+
+    def with_value(self, _: Tensor | None) -> "Matrix":
+        """What `held` turns back into, if it was this constant matrix."""
+        return self
 
     def transposed(self) -> "Matrix":
         return self._forms.get("transposed") or self.form("transposed", self.pattern.transposed())

@@ -18,7 +18,7 @@ from ..runtime.modes import (
     lasting_tensors,
 )
 from .adjacency import Adjacency, Edges
-from .matrix import check_compressed, check_size
+from .matrix import check_compressed, check_ids, check_size
 
 # A DGLGraph, an Adjacency, a SciPy or torch sparse matrix whose rows are the sources, or a (2, E)
 # integer tensor of sources and destinations.
@@ -76,7 +76,7 @@ def read_edges(graph: Graph, num_nodes: int | None = None) -> Edges:
     """The graph's edges, with every id checked."""
     with lasting_tensors():
         edges = graph.edges() if isinstance(graph, Adjacency) else _read(graph, num_nodes)
-        edges.check_ids()
+        check_ids(*edges[:4])
     return edges
 
 

@@ -14,7 +14,6 @@ from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad
 from ..runtime.plan import SPECS, Plan, Settings, Tensors, is_linear, plan_for, saved_fields
 from ..runtime.registry import register
 from .general import general_loop
-from .hop import with_value
 
 # The inputs that may have gradients are the matrix's values, and then the tensors.
 _VALUE, _FEAT, _COEFFS, _BIAS = (
@@ -54,7 +53,7 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[3:]
         saves = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
-        ctx.call = plan is not None, matrix, settings, saves
+        ctx.call = plan is not None, matrix and matrix.held, settings, saves
         kept = () if settings.checkpoint else saves
         if plan is not None:
             out, saved = plan.forward(_fields(matrix, tensors.feat), tensors, kept)
@@ -70,8 +69,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, value, feat, *others = ctx.saved_tensors
-        is_direct, matrix, settings, saves = ctx.call
-        matrix = with_value(matrix, value)
+        is_direct, held, settings, saves = ctx.call
+        matrix = held and held.with_value(value)
         wanted, again = ctx.needs_input_grad[3:], torch.is_grad_enabled() or is_transforming()
         if feat is None:
             feat = (torch.zeros if again else torch.empty)(
@@ -115,7 +114,7 @@ def _general_grads(
             # Fresh views, or a tensor that is also another's ancestor would be counted twice.
             given = inputs[i]
             inputs[i] = given.view_as(given) if given.requires_grad else given.requires_grad_()
-        matrix = None if matrix is None else with_value(matrix, inputs[_VALUE])
+        matrix = None if matrix is None else matrix.held.with_value(inputs[_VALUE])
         out = general_loop(matrix, Tensors(*inputs[1:]), settings)
         leaves = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
         options = {"create_graph": create_graph, "allow_unused": True}

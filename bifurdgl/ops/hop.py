@@ -35,8 +35,8 @@ def hop(matrix: Matrix, source: Tensor, scale: float = 1.0, *addends: Addend) ->
     if _takes_op():
         return _hop_op(*matrix.arguments(), *terms)
     if needs_single_hops() or needs_grad(matrix.value, source, first[0], second[0]):
-        return _Hop.apply(matrix, matrix.value, *terms)
-    return _Hop.forward(matrix, matrix.value, *terms)
+        return _Hop.apply(matrix.held, matrix.value, *terms)
+    return _Hop.forward(matrix.held, matrix.value, *terms)
 
 
 def edge_dot(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
@@ -108,31 +108,26 @@ def map_over_batch(
     return torch.stack([call(*sample(i)) for i in range(size)]), 0
 
 
-def with_value(matrix: Matrix, value: Tensor | None) -> Matrix:
-    """The matrix with its values as autograd hands them over, which may have been rewrapped."""
-    return matrix if value is None or matrix.is_constant else Matrix(matrix.pattern, value)
-
-
 class _Hop(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> Tensor:
-        matrix, terms = with_value(*args[:2]), args[2:]
+        matrix, terms = args[0].with_value(args[1]), args[2:]
         if matrix.pattern.trusted and can_bypass_dispatcher(args[1], terms[0], terms[2], terms[4]):
             return _run_hop(matrix, *terms)
         return _hop_forward_op(*matrix.arguments(), *terms)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.matrix, value, source, ctx.scale = inputs[:4]
+        ctx.held, value, source, ctx.scale = inputs[:4]
         ctx.addend_scales = inputs[5], inputs[7]
-        if not ctx.matrix.is_constant:
+        if isinstance(ctx.held, Pattern):
             ctx.save_for_backward(value, source if ctx.needs_input_grad[1] else None)
         ctx.save_for_forward(value, source)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        value, source = (None, grad) if ctx.matrix.is_constant else ctx.saved_tensors
-        matrix, needed = with_value(ctx.matrix, value), ctx.needs_input_grad
+        value, source = ctx.saved_tensors or (None, grad)
+        matrix, needed = ctx.held.with_value(value), ctx.needs_input_grad
         grads: list[Tensor | None] = [None] * len(needed)
         if needed[1]:
             dots = edge_dot(matrix.pattern, grad, source)
@@ -149,10 +144,10 @@ class _Hop(torch.autograd.Function):
         value, source = ctx.saved_tensors
         addends = zip((tangents[4], tangents[6]), ctx.addend_scales, strict=True)
         present = [(tangent, scale) for tangent, scale in addends if tangent is not None]
-        out = hop(with_value(ctx.matrix, value), tangents[2], ctx.scale, *present)
-        if ctx.matrix.is_constant:
+        out = hop(ctx.held.with_value(value), tangents[2], ctx.scale, *present)
+        if isinstance(ctx.held, Matrix):
             return out
-        return hop(Matrix(ctx.matrix.pattern, tangents[1]), source, ctx.scale, (out, 1.0))
+        return hop(Matrix(ctx.held, tangents[1]), source, ctx.scale, (out, 1.0))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
@@ -210,7 +205,7 @@ _hop_op, _hop_forward_op = register_differentiable(
     "Tensor? first, float first_scale, Tensor? second, float second_scale) -> Tensor",
     lambda *args: _run_hop(Matrix.of_arguments(args[:-6]).checked(), *args[-6:]),
     lambda value, rowptr, *args: args[-6].new_empty((rowptr.shape[0] - 1, args[-6].shape[1])),
-    lambda *args: _Hop.apply(Matrix.of_arguments(args[:-6]), args[0], *args[-6:]),
+    lambda *args: _Hop.apply(Pattern.of_arguments(args[1:-6]), args[0], *args[-6:]),
 )
 _edge_dot_op, _edge_dot_forward_op = register_differentiable(
     f"edge_dot({Pattern.SCHEMA.format('')}, Tensor left, Tensor right) -> Tensor",

@@ -1,7 +1,9 @@
 // The threads of one call, and how work is split between them.
 #pragma once
 
+#ifdef _OPENMP
 #include <omp.h>
+#endif
 
 #include <algorithm>
 
@@ -52,9 +54,14 @@ struct Team {
 // A lone thread stays out of OpenMP, whose pool does not survive a fork.
 template <class Body>
 void in_parallel(int threads, Body body) {
-  if (threads == 1) return body(Team{0, 1});
+#ifdef _OPENMP
+  if (threads > 1) {
 #pragma omp parallel num_threads(threads)
-  body(Team{omp_get_thread_num(), omp_get_num_threads()});
+    body(Team{omp_get_thread_num(), omp_get_num_threads()});
+    return;
+  }
+#endif
+  body(Team{0, 1});
 }
 
 }  // namespace bifurdgl::cpu
