@@ -7,6 +7,7 @@ import os
 
 from bifurdgl.runtime import native
 from bifurdgl.runtime.modes import allows_tf32
+from bifurdgl.runtime.private import constant_when_compiled
 
 from . import build
 
@@ -29,6 +30,7 @@ class Emulator:
         monkeypatch.setattr(native, "runs_cuda", lambda device: True)
         monkeypatch.setattr(native, "extension", self.extension)
 
+        @constant_when_compiled
         def fused_width(_, dtype):
             return self.extension.cuda_fused_width(native.DTYPES[dtype], device)
 
