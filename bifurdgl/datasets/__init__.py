@@ -4,7 +4,7 @@ from .dataset import Dataset, DatasetError, Split
 from .generated import contextual_block_model
 from .named import NAMES
 from .options import SOURCE_HELP, add_arguments, load_from_arguments
-from .reader import load
+from .reader import load, locate
 
 __all__ = [
     "NAMES",
@@ -16,4 +16,5 @@ __all__ = [
     "contextual_block_model",
     "load",
     "load_from_arguments",
+    "locate",
 ]

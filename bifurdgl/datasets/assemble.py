@@ -1,4 +1,4 @@
-"""Checks a file's contents and turns them into a Dataset, whatever the format was."""
+"""Turns a file's checked contents into a Dataset, whatever the format was."""
 
 from __future__ import annotations
 
@@ -15,53 +15,40 @@ _SPARSE_BELOW = 0.4
 
 
 def assemble(
-    name: str,
-    contents: Contents,
-    direction: str = "symmetric",
-    loops: str = "one",
-    weights: bool = True,
+    name: str, contents: Contents, direction: str = "symmetric", loops: str = "one"
 ) -> Dataset:
     num_nodes, notes = contents.num_nodes, list(contents.notes)
-    adjacency = _stored_adjacency(contents, weights, notes)
+    adjacency = _stored_adjacency(contents, notes)
     adjacency = _set_loops(_set_direction(adjacency, direction, notes), loops, notes)
     checks.check_size(num_nodes, adjacency.nnz)
-    labels, class_names = _labels(contents, notes)
-    node_names = np.arange(num_nodes) if contents.node_names is None else contents.node_names
-    if node_names.shape != (num_nodes,):
-        raise DatasetError(f"node names: expected shape ({num_nodes},), got {node_names.shape}")
-    splits = {kind: _splits(masks, num_nodes) for kind, masks in contents.masks.items()}
-    features = _features(contents)
-    return Dataset(name, adjacency, features, labels, class_names, splits, node_names, (*notes,))
+    targets = _targets(contents, notes)
+    labels, class_names = _labels(contents, notes) if targets is None else (None, None)
+    names = np.arange(num_nodes) if contents.node_names is None else contents.node_names
+    splits = {kind: _splits(masks) for kind, masks in contents.masks.items()}
+    features = _features(contents.features, notes)
+    return Dataset(
+        name, adjacency, features, labels, class_names, splits, names, (*notes,), targets
+    )
 
 
-def _stored_adjacency(contents: Contents, use_weights: bool, notes: list[str]) -> sparse.csr_matrix:
+def _stored_adjacency(contents: Contents, notes: list[str]) -> sparse.csr_matrix:
     num_nodes, sources, targets = contents.num_nodes, contents.sources, contents.targets
-    checks.check_indices("edge sources", sources, num_nodes)
-    checks.check_indices("edge targets", targets, num_nodes)
-    checks.check_size(num_nodes, len(sources))
-    if len(sources) != len(targets):
-        raise DatasetError(f"expected a target for each of {len(sources):,}, got {len(targets):,}")
     notes.append(f"read {len(sources):,} edges")
-
+    weighted = contents.weights is not None
     values = np.ones(len(sources), np.float32)
-    if contents.weights is not None and use_weights:
-        if contents.weights.shape != sources.shape:
-            raise DatasetError(
-                f"edge weights: expected shape {sources.shape}, got {contents.weights.shape}"
-            )
+    if contents.weights is not None:
         values = checks.finite_float32("edge weights", contents.weights)
         if (values < 0).any():
             raise DatasetError(
                 f"edge weights: expected no negative value, got {values.min()}; "
                 "--no-weights reads the edges alone"
             )
-    weighted = bool((values != 1).any())
     adjacency = sparse.csr_matrix((values, (sources, targets)), shape=(num_nodes, num_nodes))
     distinct = adjacency.nnz
     if weighted:
         checks.finite_float32("summed edge weights", adjacency.data)
         adjacency.eliminate_zeros()
-        notes.append("weighted")
+        notes += ["weighted"] * bool((adjacency.data != 1).any())
     else:
         adjacency.data[:] = 1
     if distinct < len(sources):
@@ -108,29 +95,46 @@ def _set_loops(adjacency: sparse.csr_matrix, loops: str, notes: list[str]) -> sp
     return adjacency + sparse.identity(len(diagonal), np.float32, format="csr")
 
 
-def _features(contents: Contents) -> sparse.csr_matrix | np.ndarray | None:
-    features = contents.features
+def _features(
+    features: sparse.csr_matrix | np.ndarray | None, notes: list[str]
+) -> sparse.csr_matrix | np.ndarray | None:
     if features is None:
         return None
-    checks.check_feature_shape(features, contents.num_nodes)
     cutoff = _SPARSE_BELOW * features.shape[0] * features.shape[1]
     if isinstance(features, np.ndarray):
+        if features.dtype.kind == "f" and (gaps := np.isnan(features)).any():
+            means = np.nansum(features, 0, np.float64) / np.maximum((~gaps).sum(0), 1)
+            features = np.where(gaps, means, features)
+            notes.append(f"filled in {gaps.sum():,} missing features with their column's mean")
         features = checks.finite_float32("features", features)
         return sparse.csr_matrix(features) if np.count_nonzero(features) < cutoff else features
     values = checks.finite_float32("features", features.data)
-    features = sparse.csr_matrix((values, features.indices, features.indptr), features.shape)
-    return features if features.nnz < cutoff else features.toarray()
+    matrix = sparse.csr_matrix((values, features.indices, features.indptr), features.shape)
+    return matrix if matrix.nnz < cutoff else matrix.toarray()
+
+
+def _targets(contents: Contents, notes: list[str]) -> np.ndarray | None:
+    """The labels, if they are real numbers or several to a node."""
+    if contents.labels is None or contents.labels.dtype.kind not in "biuf":
+        return None
+    stored = contents.labels.reshape(contents.num_nodes, -1)
+    known = stored[~np.isnan(stored)]
+    checks.finite_float32("labels", known)
+    is_whole = stored.dtype.kind != "f" or ((np.abs(known) < 2.0**53) & (known % 1 == 0)).all()
+    if stored.shape[1] == 1 and is_whole:
+        return None
+    kind = "labels" if np.isin(known, (0, 1)).all() else "regression targets"
+    notes.append(f"{stored.shape[1]:,} {kind} per node")
+    return stored.astype(np.float32)
 
 
 def _labels(contents: Contents, notes: list[str]) -> tuple[np.ndarray | None, np.ndarray | None]:
     if contents.labels is None:
         return None, None
-    stored, num_nodes = contents.labels, contents.num_nodes
-    if stored.shape not in ((num_nodes,), (num_nodes, 1)):
-        raise DatasetError(f"labels: expected shape ({num_nodes},), got {stored.shape}")
-    stored = stored.reshape(-1)
-    if stored.dtype.kind in "OUS":
-        stored = stored.astype(str)
+    stored, num_nodes = contents.labels.reshape(-1), contents.num_nodes
+    if len(stored) != num_nodes:
+        raise DatasetError(f"labels: expected shape ({num_nodes},), got {contents.labels.shape}")
+    if stored.dtype.kind == "U":
         known = stored != ""
     else:
         checks.check_real("labels", stored)
@@ -140,9 +144,6 @@ def _labels(contents: Contents, notes: list[str]) -> tuple[np.ndarray | None, np
         return None, None
     class_names, positions = np.unique(stored[known], return_inverse=True)
     if class_names.dtype.kind == "f":
-        whole = (np.abs(class_names) < 2**53) & (class_names == np.round(class_names))
-        if not whole.all():
-            raise DatasetError(f"labels: expected class numbers, got {class_names[~whole][0]}")
         class_names = class_names.astype(np.int64)
     if contents.class_names is not None and class_names.dtype.kind in "iu":
         checks.check_indices("labels", class_names, contents.class_names.size)
@@ -150,18 +151,13 @@ def _labels(contents: Contents, notes: list[str]) -> tuple[np.ndarray | None, np
     labels = np.full(num_nodes, -1, np.int64)
     labels[known] = positions
     if not known.all():
-        notes.append(f"{num_nodes - len(positions):,} nodes have no label")
+        notes.append(f"{num_nodes - len(positions):,} nodes have no label, or the label -1")
     return labels, class_names
 
 
-def _splits(masks: list[np.ndarray], num_nodes: int) -> list[Split]:
+def _splits(masks: list[np.ndarray]) -> list[Split]:
     shapes = [mask.shape for mask in masks]
-    if len(set(shapes)) != 1 or shapes[0][:1] != (num_nodes,) or len(shapes[0]) > 2:
-        raise DatasetError(
-            f"split masks: expected three of shape ({num_nodes},) or ({num_nodes}, splits), "
-            f"got {shapes}"
-        )
-    for mask in masks:
-        checks.check_real("split masks", mask)
-    columns = zip(*(mask.reshape(num_nodes, -1).T for mask in masks), strict=True)
+    if len(set(shapes)) != 1 or not all(np.isin(mask, (0, 1)).all() for mask in masks):
+        raise DatasetError(f"split masks: expected three of one shape, of 0 and 1, got {shapes}")
+    columns = zip(*(mask.reshape(len(mask), -1).T for mask in masks), strict=True)
     return [Split(*map(np.flatnonzero, parts)) for parts in columns]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import sparse
 
-from .dataset import DatasetError
+from .dataset import Contents, DatasetError
 
 MAX_INDEX = 2**31 - 1
 MAX_FEATURES = 1_000_000
@@ -53,21 +52,28 @@ def finite_float32(name: str, values: np.ndarray) -> np.ndarray:
     return converted
 
 
-def expand_rows(name: str, rowptr: np.ndarray, rows: int, entries: int) -> np.ndarray:
-    """The row of each entry of a compressed sparse matrix."""
-    check_indices(name, rowptr, entries + 1)
-    counts: np.ndarray = np.diff(rowptr.astype(np.int64))
-    if len(rowptr) != rows + 1 or rowptr[0] != 0 or rowptr[-1] != entries or (counts < 0).any():
-        raise DatasetError(
-            f"{name}: expected {rows + 1:,} offsets rising from 0 to {entries:,}, "
-            f"got {len(rowptr):,}: {np.array2string(rowptr, threshold=6)}"
-        )
-    return np.repeat(np.arange(rows, dtype=np.int32), counts)
-
-
-def check_feature_shape(features: sparse.csr_matrix | np.ndarray, num_nodes: int) -> None:
-    shape = features.shape
-    if len(shape) != 2 or shape[0] != num_nodes or not 1 <= shape[1] <= MAX_FEATURES:
-        raise DatasetError(
-            f"features: expected shape ({num_nodes}, 1 to {MAX_FEATURES:,}), got {shape}"
-        )
+def check_contents(contents: Contents) -> None:
+    """Every array has one entry for each node or edge, and every edge joins two of the nodes."""
+    nodes, edges = contents.num_nodes, contents.sources.size
+    check_size(nodes, edges)
+    check_indices("edge sources", contents.sources, nodes)
+    check_indices("edge targets", contents.targets, nodes)
+    masks = [mask for masks in contents.masks.values() for mask in masks]
+    for name, array, rows, dimensions in (
+        ("edge weights", contents.weights, edges, [1]),
+        ("node names", contents.node_names, nodes, [1]),
+        ("features", contents.features, nodes, [2]),
+        ("labels", contents.labels, nodes, [1, 2]),
+        *(("split masks", mask, nodes, [1, 2]) for mask in masks),
+    ):
+        if array is None:
+            continue
+        shape = array.shape
+        if (
+            len(shape) not in dimensions
+            or shape[0] != rows
+            or not all(1 <= size <= MAX_FEATURES for size in shape[1:])
+        ):
+            shapes = {1: f"({rows},)", 2: f"({rows}, 1 to {MAX_FEATURES:,})"}
+            expected = " or ".join(shapes[count] for count in dimensions)
+            raise DatasetError(f"{name}: expected shape {expected}, got {shape}")

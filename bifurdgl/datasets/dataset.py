@@ -34,6 +34,8 @@ class Dataset:
         splits: the file's own splits under "file", and Geom-GCN's under "geom".
         node_names: (N,) the nodes as the file spells them.
         notes: what was read, added and dropped, a phrase each.
+        targets: (N, T) float32, NaN where unknown, if the file has real numbers or several labels
+            for each node in place of one class; `labels` is then None.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Dataset:
     splits: dict[str, list[Split]]
     node_names: np.ndarray
     notes: tuple[str, ...]
+    targets: np.ndarray | None = None
 
     @property
     def num_nodes(self) -> int:

@@ -2,103 +2,195 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from . import columns
 from .dataset import Contents, DatasetError
-from .table import Table, find_column, folded, is_number, numbers, refuse_rows
+from .header import counts_rows, find_column, listed, read_below_header, recurs, titled
+from .table import Column, Row, Table, is_number
 
-_SOURCE = ("source", "src", "from", "sourceid", "fromnodeid", "node1")
-_TARGET = ("target", "dst", "to", "dest", "destination", "targetid", "tonodeid", "node2")
-_WEIGHT = ("weight", "weights", "edgeweight", "w", "value")
-_MAX_TITLE_ROWS = 10
-
-
-def read(path: Path, header: bool | None, use_weights: bool) -> Contents:
-    table = Table(path)
-    if table.width < 2:
-        raise DatasetError(
-            "expected a source and a target in each row, divided by a comma, semicolon, tab, bar "
-            f"or spaces, got {table.sample[-1][0][:60]!r}"
-        )
-    first_row, titles = _find_start(table, header)
-    notes = []
-    if skipped := first_row - bool(titles):
-        notes.append(f"skipped {skipped} title rows")
-    width = max(len(titles), table.width)
-    source, target, weight = _choose_columns(titles, width)
-    if titles:
-        notes.append(f"edges run from column {titles[source]!r} to {titles[target]!r}")
-    if not use_weights:
-        weight = None
-    if ignored := sorted(set(range(width)) - {source, target, weight}):
-        named = [titles[i] if i < len(titles) else i + 1 for i in ignored[:8]]
-        notes.append(f"ignored columns {named}")
-
-    frame = table.read(first_row, width, (source, target))
-    ends = np.concatenate([frame[source].to_numpy(), frame[target].to_numpy()])
-    if ends.dtype == object:
-        refuse_rows(frame, (ends == "").reshape(2, -1).any(axis=0), "a source and a target")
-        if titles:
-            repeated = (frame[source] == titles[source]) & (frame[target] == titles[target])
-            refuse_rows(frame, repeated, "an edge, not the header again")
-        elif header is None:
-            notes.append(f"took the first row, {table.sample[first_row][:2]}, for an edge")
-    codes, names = _number_nodes(ends)
-    if names.dtype == object and (alike := len(names) - len(set(map(folded, names)))):
-        notes.append(f"kept apart {alike:,} names that differ from another only in case or form")
-    weights = None
-    if weight is not None:
-        weights = numbers(frame, weight, "as the weight; --no-weights reads the edges alone")
-    sources, targets = codes.reshape(2, -1)
-    return Contents(len(names), sources, targets, weights, node_names=names, notes=notes)
+_NOUN = "(node|n(?=id)|user|vertex)?(id|name)?"
+_SOURCE = ("source", "src", "from", "(source|src|from)id", f"(source|src|from){_NOUN}", "node1")
+_TARGET = (
+    "target",
+    "dst",
+    "to",
+    "(target|dst|to)id",
+    f"(target|dst|to|dest(ination)?){_NOUN}",
+    "node2",
+)
+_WEIGHT = ("weights?", "edgeweights?", "w", "value")
+_END_OPTIONS = "--source-column and --target-column"
+_WEIGHT_OPTIONS = "--weight-column names the weights, and --no-weights reads the edges alone"
 
 
-def _find_start(table: Table, header: bool | None) -> tuple[int, list[str]]:
-    """The first row of data, and the header above it, if there is one."""
-    rows = table.sample
-    if header is not False:
-        for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-            if None not in (find_column(row, _SOURCE), find_column(row, _TARGET)):
-                return index + 1, row
+def read(
+    file: IO[str],
+    header: bool | None,
+    use_weights: bool,
+    source_column: str | None,
+    target_column: str | None,
+    weight_column: str | None,
+) -> Contents:
+    given = [c for c in (source_column, target_column, weight_column) if c and not c.isdecimal()]
 
-    def is_title(row: list[str]) -> bool:
-        return len(row) != table.width and not is_number(row[0])
+    def is_known(row: Row) -> bool:
+        is_usual = bool(titled(row, _SOURCE) and titled(row, _TARGET))
+        return is_usual or (len(row) > 1 and any(title in row for title in given))
 
-    start = next(index for index, row in enumerate(rows) if not is_title(row))
-    if header is not None:
-        return (start + 1, rows[start]) if header else (start, [])
-    # Words above a column of numbers are not data.
-    full = [row for row in rows[start:] if len(row) == table.width]
-    tail = full[min(len(full) // 2, _MAX_TITLE_ROWS) :]
-    numeric = [i for i in range(table.width) if all(is_number(row[i]) for row in tail)]
-    first = start
-    while numeric and not any(is_number(field) for field in rows[first][: numeric[-1] + 1]):
-        first += 1
-    has_header = first > start and len(rows[first - 1]) >= table.width
-    return first, rows[first - 1] if has_header else []
+    def has_words_above_numbers(row: Row) -> bool:
+        above = row[: max(table.numeric, default=-1) + 1]
+        is_row = any(map(is_number, above)) or set(above[2:]) & set(columns.MISSING)
+        is_data_frame = not row[0] and len(row) > 2 and counts_rows(row[1:])
+        return is_data_frame or bool(above and not is_row and not recurs(table, row))
+
+    table = Table(file, is_known, [])
+    read_below_header(table, is_known, has_words_above_numbers, header)
+    weight = find_column(table, "--weight-column", weight_column, _WEIGHT)
+    source, target = _choose_ends(table, source_column, target_column, weight)
+    if table.width > 2 and weight is None:
+        weight = _unnamed_weight(table, {source, target}, use_weights)
+    weight = weight if use_weights else None
+    table.notes.append(f"edges run from column {table.name(source)} to {table.name(target)}")
+    if ignored := sorted(set(range(table.width)) - {source, target, weight}):
+        table.notes.append(f"ignored columns {listed(table, ignored)}")
+
+    ends = [_end(table, column) for column in (source, target)]
+    if table.titles:
+        repeats = [pc.equal(table.columns[i], table.titles[i]) for i in (source, target)]
+        table.refuse(pc.and_(*repeats), "an edge, not the header again")
+    elif header is None:
+        table.notes.append(f"took the first row, {[end[0].as_py() for end in ends]}, for an edge")
+    if any(re.match(r"%\s*bip\b", comment) for comment in table.comments):
+        table.notes.append("named the two sides of a bipartite graph 'left 1', 'right 1' and so on")
+        sides = zip(("left ", "right "), ends, strict=True)
+        ends = [pc.utf8_replace_slice(end, 0, 0, side) for side, end in sides]
+    (sources, targets), names = _number_nodes(ends, table.notes)
+    weights = None if weight is None else _weights(table, weight)
+    if header is None and not table.titles:
+        _refuse_unclear_first_row(table, sources, targets, weights)
+    del table.columns, ends
+    pa.default_memory_pool().release_unused()  # Building the graph needs that memory next.
+    return Contents(len(names), sources, targets, weights, node_names=names, notes=table.notes)
 
 
-def _choose_columns(titles: list[str], width: int) -> tuple[int, int, int | None]:
-    if not titles:
-        return 0, 1, 2 if width > 2 else None
-    source, target = find_column(titles, _SOURCE), find_column(titles, _TARGET)
-    weight = find_column(titles, _WEIGHT)
+def _choose_ends(
+    table: Table, source_column: str | None, target_column: str | None, weight: int | None
+) -> tuple[int, int]:
+    source = find_column(table, "--source-column", source_column, _SOURCE)
+    target = find_column(table, "--target-column", target_column, _TARGET)
     if source is None or target is None:
-        # A column without a title is a spreadsheet's or a data frame's row number.
-        others = [i for i, title in enumerate(titles) if title and i != weight]
-        if len(others) < 2:
-            raise DatasetError(f"expected columns 'source' and 'target', got {titles[:8]}")
-        source, target = others[:2]
-    return source, target, weight
+        others = [i for i in range(table.width) if i not in (source, target, weight)]
+        wanted = [source, target].count(None)
+        if table.titles and len(others) > wanted:
+            # A column without a title numbers the rows, and one with fractions names no nodes.
+            others = [i for i in others if table.titles[i] and not _has_fractions(table, i)]
+            others = titled(table.titles, ["u"]) + titled(table.titles, ["v"]) or others
+            if len(others) > wanted == 2 and _only_first_two_share_names(table, others):
+                others = others[:2]
+        elif wanted == 2 and _starts_with_row_numbers(table):
+            others = []
+        else:
+            others = others[:wanted]
+        if len(others) == wanted:
+            source = others.pop(0) if source is None else source
+            target = others.pop(0) if target is None else target
+    if source is None or target is None or len({source, target, weight}) < 3:
+        raise DatasetError(
+            f"expected one column of sources and another of targets, got columns "
+            f"{listed(table, range(table.width))}; {_END_OPTIONS} say which they are"
+        )
+    return source, target
 
 
-def _number_nodes(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _has_fractions(table: Table, column: int) -> bool:
+    return bool(columns.matches(table.columns[column][:1000], r"-?\d*[.,]\d*[1-9]\d*").any())
+
+
+def _only_first_two_share_names(table: Table, candidates: list[int]) -> bool:
+    first, second, *rest = (table.columns[i][:1000].to_pylist() for i in candidates)
+    is_rest_apart = {*first, *second}.isdisjoint(field for column in rest for field in column)
+    return is_rest_apart and not counts_rows(first) and not set(first).isdisjoint(second)
+
+
+def _starts_with_row_numbers(table: Table) -> bool:
+    """Whether `0,10,20` could as well be row 0 with the edge 10→20. A path's rows could not."""
+    if table.width < 3 or len(table.columns[0]) < 5 or _has_fractions(table, 2):
+        return False
+    first, second = (column[:1000].to_pylist() for column in table.columns[:2])
+    return counts_rows(first) and first[1:] != second[:-1] and len(set(second)) > 1
+
+
+def _unnamed_weight(table: Table, ends: set[int], use_weights: bool) -> int | None:
+    """The column of networkx's attributes, or else the third column of a table with no header."""
+    if table.titles or ends != {0, 1}:
+        return None
+    # Unix times from 1990 on, in seconds or milliseconds.
+    if use_weights and columns.all_match(table.columns[2], r"([6-9]\d{8}|[12]\d{9})(\d{3})?"):
+        table.refuse([True], f"a weight in column 3, not a time; {_WEIGHT_OPTIONS}")
+    return 2
+
+
+def _end(table: Table, column: int) -> Column:
+    table.refuse(pc.equal(table.columns[column], ""), "a source and a target")
+    return columns.names(table, column)
+
+
+def _weights(table: Table, column: int) -> np.ndarray | None:
+    if columns.all_match(table.columns[column], r"\{.*\}"):
+        found = pc.extract_regex(table.columns[column], r"'weight': (?:np\.\w+\()?(?P<w>[^,)}]+)")
+        table.columns[column] = pc.struct_field(found, "w").fill_null("")
+    remedy = f"{_WEIGHT_OPTIONS}; --header, {_END_OPTIONS} choose other columns"
+    if (weights := columns.numbers(table, column, remedy, strict=True)) is None:
+        table.notes.append(f"column {table.name(column)} holds no weights")
+        return None
+    bad = (weights < 0).any(axis=1) | (weights.shape[1] > 1)
+    table.refuse(bad, f"one weight, and no negative value; {_WEIGHT_OPTIONS}", column)
+    table.notes.append(f"weights from column {table.name(column)}")
+    if gaps := np.isnan(weights).sum():
+        table.notes.append(f"filled in {gaps:,} missing weights with 1")
+    return np.nan_to_num(weights[:, 0], nan=1)
+
+
+def _number_nodes(ends: list[Column], notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Numbers the distinct names in sorted order, so that the order of rows does not matter."""
-    if ends.dtype != object and ends.min() >= 0 and ends.max() < len(ends):
-        present = np.zeros(len(ends), bool)
-        present[ends] = True
-        return (np.cumsum(present, dtype=np.int32) - 1)[ends], np.flatnonzero(present)
-    return pd.factorize(ends, sort=True)
+    # Hashing waits on memory, and takes most of the time for a large file.
+    with ThreadPoolExecutor(2) as pool:
+        halves = pool.map(lambda end: end.dictionary_encode().combine_chunks(), ends)
+    encoded = pa.chunked_array(list(halves)).unify_dictionaries()
+    names = columns.typed(encoded.chunks[0].dictionary)
+    if names.type != pa.int64() and (alike := len(names) - len(columns.folded(names).unique())):
+        notes.append(f"kept apart {alike:,} names that differ from another only in case or form")
+    order = np.asarray(pc.sort_indices(names))
+    rank = np.empty(len(order), np.int32)
+    rank[order] = np.arange(len(order))
+    codes = np.concatenate([rank[np.asarray(chunk.indices)] for chunk in encoded.chunks])
+    return codes.reshape(2, -1), np.array(names.take(order))
+
+
+def _refuse_unclear_first_row(
+    table: Table, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None
+) -> None:
+    """A first row that is unlike all the others may be a header, such as pandas' `0,1`."""
+    first = [column[0].as_py() for column in table.columns]
+    if table.width == len(sources) > 4:
+        table.refuse([True], "an edge, not a row of a square matrix; --no-header reads it as one")
+    uses = np.bincount(np.concatenate([sources, targets]))
+    if table.separator != " " and first[0] == "0" and counts_rows(first) and len(sources) > 1:
+        is_only_integer = weights is not None and columns.all_match(table.columns[2][1:], r".*\..*")
+        is_unclear = is_only_integer or uses[sources[0]] == uses[targets[0]] == 1
+    else:
+        is_apart = (uses[sources] == 1) & (uses[targets] == 1)
+        is_unclear = (
+            is_apart[0]
+            and is_apart.sum() == 1
+            and len(sources) >= 10
+            and not any(map(is_number, first))
+        )
+    table.refuse([is_unclear], "--header or --no-header to say whether these are titles or an edge")

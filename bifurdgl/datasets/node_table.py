@@ -1,132 +1,183 @@
-"""Node tables: a name, features, a label and perhaps a split for each node."""
+"""Node tables: a name, and perhaps features, a label and a split, for each node."""
 
 from __future__ import annotations
 
-import io
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import IO
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from . import checks
+from . import checks, columns
 from .dataset import Contents, DatasetError
-from .table import Table, find_column, folded, is_number, numbers, refuse_rows, stripped
+from .header import find_column, listed, read_below_header, titled
+from .table import Column, Row, Table, is_number
 
 _NAME = ("id", "nodeid", "node", "name")
 _LABEL = ("label", "labels", "class", "category", "target", "y")
-_SPLIT_WORDS = (("train", "training"), ("val", "valid", "validation"), ("test",))
-_NO_LABEL = ("NA", "N/A", "NaN", "nan", "NULL", "null", "#N/A")
+_SPLIT_WORDS = ("train(ing)?", "val(id(ation)?)?", "test(ing)?")
 
 
-def join(graph: Contents, path: Path, label_column: str | None) -> Contents:
+def join(
+    graph: Contents,
+    file: IO[str],
+    id_column: str | None,
+    label_column: str | None,
+    features: Sequence[str] | None,
+) -> Contents:
     """The graph on the table's nodes, in the table's order, with its features and labels."""
-    table = Table(path)
-    header_row, label = _find_header(table, label_column)
-    titles = table.sample[header_row]
-    split = find_column(titles, ("split",))
-    name = find_column(titles, _NAME)
-    if name is None:
-        name = next((i for i in range(len(titles)) if i not in (label, split)), label)
-    if name == label:
-        raise DatasetError(f"expected a column of node names beside the labels, got {titles[:8]}")
-    frame = table.read(header_row + 1, len(titles), (name,))
-    names = frame[name].to_numpy()
-    refuse_rows(frame, frame[name].astype(str) == "", "a node name")
-    refuse_rows(frame, frame[name].duplicated(), "each node once")
-
-    position = _positions(graph, names)
-    contents = Contents(len(names), position[graph.sources], position[graph.targets], graph.weights)
-    contents.node_names, contents.notes = names, list(graph.notes)
-    contents.notes.append(f"nodes from column {titles[name]!r}, labels from {titles[label]!r}")
-    if extra := len(names) - graph.num_nodes:
-        contents.notes.append(f"{extra:,} nodes of the table have no edge")
-    contents.labels = _labels(frame[label])
-    if split is not None:
-        words = pd.Series(stripped(frame[split])).str.casefold()
-        masks = [words.isin(spellings).to_numpy() for spellings in _SPLIT_WORDS]
-        unknown = ~np.any(masks, axis=0) & (words != "").to_numpy()
-        refuse_rows(frame, unknown, "train, val, test or nothing as the split")
-        contents.masks["file"] = masks
-    others = [i for i in range(len(titles)) if i not in (name, label, split)]
-    contents.features = _features(frame, titles, others, contents.notes)
-    return contents
-
-
-def _find_header(table: Table, label_column: str | None) -> tuple[int, int]:
-    for index, row in enumerate(table.sample):
-        if label_column is None:
-            label = find_column(row, _LABEL)
-        else:
-            label = row.index(label_column) if label_column in row else None
-        if label is not None and len(row) > 1:
-            return index, label
-    first = next(row for row in table.sample if len(row) == table.width)
-    raise DatasetError(
-        f"expected a header with a column {label_column or 'label'!r}, got "
-        f"{[title[:40] for title in first[:8]]}; --label-column names another"
-    )
-
-
-def _positions(graph: Contents, names: np.ndarray) -> np.ndarray:
-    """The table's row for each node of the graph."""
-    checks.check_size(graph.num_nodes, graph.sources.size)
-    checks.check_indices("edge sources", graph.sources, graph.num_nodes)
-    checks.check_indices("edge targets", graph.targets, graph.num_nodes)
-    wanted = np.arange(graph.num_nodes) if graph.node_names is None else graph.node_names
-    if wanted.shape != (graph.num_nodes,):
-        raise DatasetError(f"expected {graph.num_nodes:,} node names, got shape {wanted.shape}")
-    if wanted.dtype.kind != "i" or names.dtype.kind != "i":
-        wanted, names = (pd.Index(array).astype(str) for array in (wanted, names))
-    position = pd.Index(names).get_indexer(wanted)
-    if missing := int((position < 0).sum()):
+    stored = np.arange(graph.num_nodes) if graph.node_names is None else graph.node_names
+    nodes = pa.array(stored if stored.dtype.kind in "iOU" else stored.astype(str))
+    nodes = nodes.cast(pa.large_string())
+    table = _read(file, nodes, [id_column, label_column, *(features or ())], list(graph.notes))
+    chosen = [find_column(table, "--features", title) for title in features or ()]
+    label = find_column(table, "--label-column", label_column, _LABEL)
+    if label_column is None and not table.titles:
+        label = table.width - 1
+    if label_column is None and label in chosen:
+        label = None
+    split = find_column(table, "split", None, ["split"])
+    name, names, position = _match_nodes(table, nodes, id_column, (label, split))
+    if label in (name, *chosen) and label is not None:
         raise DatasetError(
-            f"expected a row for every node of the graph, got none for {missing:,}, "
-            f"such as {str(wanted[position.argmin()])!r}"
+            f"expected a column for the labels alone, got column {table.name(label)} for two jobs; "
+            "--id-column, --label-column and --features choose the columns"
         )
-    return position
+    table.notes.append(f"nodes from column {table.name(name)}")
+    if extra := len(names) - graph.num_nodes:
+        example = names[int(np.bincount(position, minlength=len(names)).argmin())].as_py()
+        table.notes.append(f"{extra:,} nodes of the table have no edge, such as {example!r}")
+    contents = Contents(len(names), position[graph.sources], position[graph.targets], graph.weights)
+    contents.node_names, contents.notes = np.array(columns.typed(names)), table.notes
+    if label is not None:
+        table.notes.append(f"labels from column {table.name(label)}")
+        _set_labels(contents, table, label)
+    if split is not None:
+        words = columns.without(table.columns[split], columns.MISSING)
+        masks = [columns.matches(words, f"(?i){spellings}") for spellings in _SPLIT_WORDS]
+        unknown = ~np.any(masks, axis=0) & np.asarray(words.is_valid())
+        table.refuse(unknown, "train, val, test or nothing as the split", split)
+        contents.masks["file"] = masks
+    others = [i for i in range(table.width) if i not in (name, label, split)]
+    contents.features = _features(table, others, None if features is None else chosen)
+    checks.check_contents(contents)
+    return _fill_from_graph(contents, graph, position)
 
 
-def _labels(column: pd.Series) -> np.ndarray:
-    if column.dtype.kind in "iuf":
-        return column.to_numpy()
-    labels = stripped(column)
-    labels[np.isin(labels, _NO_LABEL)] = ""
+def _read(file: IO[str], nodes: Column, given: list[str | None], notes: list[str]) -> Table:
+    def is_node(field: str) -> bool:
+        return is_number(field) or pc.index(nodes, field).as_py() >= 0
+
+    def is_known(row: Row) -> bool:
+        has_title = titled(row, _NAME + _LABEL) or any(
+            t and not t.isdecimal() and t in row for t in given
+        )
+        return sum(map(bool, row)) > 1 and bool(has_title) and not is_node(row[0])
+
+    def is_header(row: Row) -> bool:
+        below = table.sample[table.sample.index(row) + 1 :]
+        if row == list(map(str, range(len(row)))):
+            return len(row) > 2 or any(other[0] == "0" for other in below)
+        last_recurs = any(other[-1] == row[-1] for other in below)
+        return not row[0] or not (is_node(row[0]) or last_recurs)
+
+    table = Table(file, is_known, notes)
+    read_below_header(table, is_known, is_header, named_rows=True)
+    return table
+
+
+def _match_nodes(
+    table: Table, nodes: Column, id_column: str | None, taken: tuple[int | None, ...]
+) -> tuple[int, Column, np.ndarray]:
+    """The column of names, those names, and the table's row for each node of the graph."""
+
+    def holds_every_node(column: int) -> bool:
+        return bool(pc.all(pc.is_in(nodes, table.columns[column])).as_py())
+
+    name = find_column(table, "--id-column", id_column, _NAME)
+    if name is None:
+        name, *others = [i for i in range(table.width) if i not in taken] or [0]
+        # An untitled first column holds either the names or a data frame's row numbers.
+        if table.titles and not table.titles[name] and others and holds_every_node(others[0]):
+            if holds_every_node(name) and table.columns[name] != table.columns[others[0]]:
+                raise DatasetError(
+                    f"expected one column of node names, got {listed(table, [name, others[0]])}; "
+                    "--id-column says which it is"
+                )
+            name = others[0]
+    table.refuse(pc.equal(table.columns[name], ""), "a node name")
+    names = columns.names(table, name)
+    position = np.asarray(pc.index_in(nodes, names).fill_null(-1))
+    if missing := int((position < 0).sum()):
+        fitting = [i for i in range(table.width) if holds_every_node(i)]
+        raise DatasetError(
+            f"expected every node of the graph in column {table.name(name)}, got none for "
+            f"{missing:,}, such as {nodes[int(position.argmin())].as_py()!r}; --id-column names "
+            "another column" + (f", such as {table.name(fitting[0])}" if fitting else "")
+        )
+    is_repeat = np.asarray(pc.index_in(names, names)) != np.arange(len(names))
+    table.refuse(is_repeat, f"each node once in column {table.name(name)}")
+    return name, names, position
+
+
+def _set_labels(contents: Contents, table: Table, column: int) -> None:
+    values = columns.without(table.columns[column], [*columns.MISSING, "-1.0"])
+    values = columns.without(columns.names(table, column, values), ["-1"])
+    distinct = values.unique().drop_null()
+    if columns.are_measures(distinct):
+        contents.labels = columns.numbers(table, column, "--label-column names another", True)
+        return
+    lists = [re.split(r"\s*[,;|]\s*", label) for label in distinct.to_pylist()]
+    alone = {parts[0] for parts in lists if len(parts) == 1}
+    if any(len(parts) > 1 and alone.issuperset(parts) for parts in lists):
+        kinds = sorted({part for parts in lists for part in parts})
+        table.notes.append(f"split lists of labels into {kinds[:20]}")
+        rows = np.array([*(np.isin(kinds, parts) for parts in lists), [np.nan] * len(kinds)], "f")
+        contents.labels = rows[np.asarray(pc.index_in(values, distinct).fill_null(-1))]
+        return
     spellings: dict[str, str] = {}
-    for label in pd.unique(labels):
-        first = spellings.setdefault(folded(label), label)
+    for label, plain in zip(
+        *(x.to_pylist() for x in (distinct, columns.folded(distinct))), strict=True
+    ):
         # Single letters may well be classes, as in handwriting.
-        if first != label and len(label) > 1:
-            raise DatasetError(f"expected one spelling of each label, got {first!r} and {label!r}")
-    return labels
+        if (first := spellings.setdefault(plain, label)) != label and len(first + label) > 2:
+            raise DatasetError(f"expected one spelling of each label, got {first!a} and {label!a}")
+    distinct = distinct.take(pc.sort_indices(columns.typed(distinct)))
+    contents.class_names = np.array(columns.typed(distinct))
+    contents.labels = np.asarray(pc.index_in(values, distinct).fill_null(-1))
 
 
 def _features(
-    frame: pd.DataFrame, titles: list[str], columns: list[int], notes: list[str]
+    table: Table, others: list[int], chosen: list[int | None] | None
 ) -> np.ndarray | None:
-    blocks, ignored = [], []
-    for column in columns:
-        title, values = titles[column], frame[column]
-        is_text = values.dtype.kind not in "biuf"
-        text = stripped(values) if is_text else np.empty(0, object)
-        if is_text and text[0].count(",") > 1 and all(map(is_number, text[0].split(",")[:3])):
-            blocks.append(_packed(title, text))
-        elif not title or (is_text and not any(value.lstrip("+-")[:1].isdigit() for value in text)):
-            ignored.append(title)
-        else:
-            blocks.append(numbers(frame, column, f"in column {title!r}")[:, None])
-    if ignored:
-        notes.append(f"ignored columns {ignored[:8]}, which are text or have no title")
-    return np.hstack(blocks) if blocks else None
+    usable = [i for i in others if not table.titles or table.titles[i]]
+    remedy, blocks = "--features lists the columns to use", {}
+    for column in usable if chosen is None else chosen:
+        assert column is not None
+        block = columns.numbers(table, column, remedy, strict=chosen is not None)
+        if block is not None:
+            blocks[column] = block.astype(np.float32)
+        elif chosen is not None:
+            raise DatasetError(f"--features: expected numbers in {table.name(column)}, got none")
+    if ignored := [column for column in others if column not in blocks]:
+        reason = "are text, empty or untitled" if chosen is None else "--features leaves out"
+        table.notes.append(f"ignored columns {listed(table, ignored)}, which {reason}")
+    return np.hstack(list(blocks.values())) if blocks else None
 
 
-def _packed(title: str, text: np.ndarray) -> np.ndarray:
-    """A whole vector in one field, divided by commas, as in Geom-GCN's files."""
-    try:
-        values = np.loadtxt(io.StringIO("\n".join(text)), np.float32, delimiter=",", ndmin=2)
-    except ValueError as error:
-        raise DatasetError(
-            f"column {title!r}: expected equal lists of numbers ({error})"
-        ) from error
-    if len(values) != len(text):
-        raise DatasetError(f"column {title!r}: expected {len(text):,} lists, got {len(values):,}")
-    return values
+def _fill_from_graph(contents: Contents, graph: Contents, position: np.ndarray) -> Contents:
+    """The graph file supplies what the table does not, if the two have the same nodes."""
+    rows = np.argsort(position)
+    if contents.num_nodes != graph.num_nodes:
+        if graph.features is not None or graph.labels is not None or graph.masks:
+            contents.notes.append("ignored the graph file's own features, labels and splits")
+        return contents
+    if contents.features is None and graph.features is not None:
+        contents.features = graph.features[rows]
+    if contents.labels is None and graph.labels is not None:
+        contents.labels, contents.class_names = graph.labels[rows], graph.class_names
+    masks = {kind: [mask[rows] for mask in masks] for kind, masks in graph.masks.items()}
+    return replace(contents, masks=masks | contents.masks)

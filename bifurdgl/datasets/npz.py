@@ -1,11 +1,10 @@
-"""NumPy archives: the CSR layouts of gnn-benchmark and SciPy, and heterophilous-graphs' edges."""
+"""Graphs as named arrays: the layouts of gnn-benchmark, heterophilous-graphs, SciPy and DGL."""
 
 from __future__ import annotations
 
-import math
-import zipfile
-import zlib
-from pathlib import Path
+import tokenize
+from collections.abc import Mapping
+from typing import IO, Any
 
 import numpy as np
 from scipy import sparse
@@ -13,110 +12,118 @@ from scipy import sparse
 from . import checks
 from .dataset import Contents, DatasetError, Split
 
-MAGIC = b"PK\x03\x04"
-_DEFLATE_MAX_RATIO = 1032
 
+class _Arrays:
+    """Hands out arrays by their usual names, and remembers which were never asked for."""
 
-class _Archive:
-    """Reads arrays on demand, each only once its declared size fits what the file holds."""
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays, self.unused = arrays, list(arrays)
 
-    def __init__(self, archive: zipfile.ZipFile, file_size: int) -> None:
-        self._archive, self._file_size = archive, file_size
-        self.members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-
-    def get(self, key: str, *, skip_pickled: bool = False) -> np.ndarray | None:
-        if key not in self.members:
+    def get(self, *names: str, prefix: str = "", skip_pickled: bool = False) -> Any:
+        keys = (key for name in names for key in (prefix + name, name) if key in self._arrays)
+        if (key := next(keys, None)) is None:
             return None
-        info, npy = self.members[key], np.lib.format
-        with self._archive.open(info) as stream:
-            is_first_version = npy.read_magic(stream) == (1, 0)
-            header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, _, dtype = header(stream)
-            if dtype.hasobject:
-                if skip_pickled:
-                    return None
-                raise DatasetError(f"{key} is pickled; save it as an array of numbers or strings")
-            declared = math.prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1)
-            if declared > min(info.file_size, self._file_size * _DEFLATE_MAX_RATIO):
-                raise DatasetError(f"{key} declares shape {shape}, more than the file holds")
-            stream.seek(0)
-            return npy.read_array(stream, allow_pickle=False)
+        try:
+            array = np.asarray(self._arrays[key])
+        except ValueError as error:
+            if "pickle" not in str(error):
+                raise
+            if skip_pickled:
+                return None
+            raise DatasetError(f"{key} is pickled; save it as numbers or strings") from error
+        self.unused = [other for other in self.unused if other != key]
+        return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
     def __getitem__(self, key: str) -> np.ndarray:
-        array = self.get(key)
-        if array is None:
-            raise DatasetError(f"expected an array {key!r}, got {sorted(self.members)[:20]}")
+        if (array := self.get(key)) is None:
+            raise DatasetError(f"expected an array {key!r}, got {sorted(self._arrays)[:20]}")
         return array
 
 
-def read(path: Path) -> Contents:
+def read(file: IO[bytes]) -> Contents:
     try:
-        with zipfile.ZipFile(path) as file:
-            archive = _Archive(file, path.stat().st_size)
-            if "indptr" in archive.members:
-                return _scipy_layout(archive)
-            return _edge_layout(archive) if "edges" in archive.members else _csr_layout(archive)
+        with np.load(file, allow_pickle=False) as archive:
+            return from_arrays(archive)
     except DatasetError:
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise DatasetError(f"truncated or damaged npz archive ({error})") from error
 
 
-def _entries(archive: _Archive, prefix: str) -> tuple[tuple[int, int], np.ndarray, np.ndarray]:
-    """The shape of a CSR matrix, and the row and column of each entry."""
-    col, shape = archive[f"{prefix}indices"], archive[f"{prefix}shape"]
-    checks.check_indices(f"{prefix}shape", shape, checks.MAX_INDEX)
-    if len(shape) != 2:
-        raise DatasetError(f"{prefix}shape: expected two numbers, got {len(shape)}")
-    rows, cols = shape.tolist()
-    checks.check_indices(f"{prefix}indices", col, cols)
-    row = checks.expand_rows(f"{prefix}indptr", archive[f"{prefix}indptr"], rows, len(col))
-    return (rows, cols), row, col
-
-
-def _adjacency(archive: _Archive, prefix: str) -> Contents:
-    shape, sources, targets = _entries(archive, prefix)
-    if shape[0] != shape[1]:
-        raise DatasetError(f"{prefix}shape: expected a square matrix, got {shape}")
-    return Contents(shape[0], sources, targets, archive.get(f"{prefix}data"))
-
-
-def _scipy_layout(archive: _Archive) -> Contents:
-    layout = archive["format"].astype(str).tolist()
-    if layout != "csr":
-        raise DatasetError(f"format: expected 'csr', got {layout!r}; save matrix.tocsr()")
-    return _adjacency(archive, "")
-
-
-def _csr_layout(archive: _Archive) -> Contents:
-    contents = _adjacency(archive, "adj_")
-    if "attr_indices" in archive.members:
-        shape, row, col = _entries(archive, "attr_")
-        values = checks.finite_float32("attr_data", archive["attr_data"])
-        if values.shape != col.shape:
-            raise DatasetError(f"attr_data: expected shape {col.shape}, got {values.shape}")
-        contents.features = sparse.csr_matrix((values, (row, col)), shape=shape)
+def from_arrays(stored: Mapping[str, Any]) -> Contents:
+    arrays = _Arrays(stored)
+    features = arrays.get("features", "attr_matrix", "feat", "feature", "x", "h", prefix="node_")
+    if "attr_indices" in stored:
+        shape, row, col = _entries(arrays, "attr_")
+        features = sparse.csr_matrix(
+            (checks.finite_float32("attr_data", arrays["attr_data"]), (row, col)), shape
+        )
+    labels = arrays.get("labels", "label", "y", prefix="node_")
+    if "edges" in stored or "edge_index" in stored:
+        contents = _from_edges(arrays, [x for x in (features, labels) if x is not None and x.ndim])
     else:
-        contents.features = archive.get("attr_matrix")
-    contents.labels = archive.get("labels")
-    contents.class_names = archive.get("class_names", skip_pickled=True)
-    contents.node_names = archive.get("node_names", skip_pickled=True)
-    for kind, prefix in (("file", ""), ("geom", "geom_")):
-        if f"{prefix}train_mask" in archive.members:
-            contents.masks[kind] = [archive[f"{prefix}{part}_mask"] for part in Split._fields]
+        prefix = "" if "format" in stored else "adj_"
+        shape, sources, targets = _entries(arrays, prefix)
+        if shape[0] != shape[1]:
+            raise DatasetError(f"{prefix}shape: expected a square matrix, got {shape}")
+        contents = Contents(shape[0], sources, targets, arrays.get(f"{prefix}data"))
+    contents.features, contents.labels = features, labels
+    contents.class_names = arrays.get("class_names", skip_pickled=True)
+    contents.node_names = arrays.get("node_names", skip_pickled=True)
+    for kind, key in (
+        ("file", "{}_masks"),
+        ("file", "{}_mask"),
+        ("file", "node_{}_mask"),
+        ("geom", "geom_{}_mask"),
+    ):
+        if all(key.format(part) in stored for part in Split._fields):
+            masks = [arrays[key.format(part)] for part in Split._fields]
+            contents.masks[kind] = [mask.T for mask in masks] if key.endswith("s") else masks
+    if ignored := [key for key in arrays.unused if key != "_is_array"]:
+        contents.notes.append(f"ignored arrays {ignored}")
     return contents
 
 
-def _edge_layout(archive: _Archive) -> Contents:
-    edges, features = archive["edges"], archive.get("node_features")
-    labels = archive.get("node_labels")
+def _from_edges(arrays: _Arrays, node_arrays: list[np.ndarray]) -> Contents:
+    edges = arrays["edges"] if "edges" in arrays.unused else arrays["edge_index"].T
     if edges.ndim != 2 or edges.shape[1] != 2 or edges.dtype.kind not in "iu":
         raise DatasetError(
-            f"edges: expected integers of shape (edges, 2), got {edges.dtype} {edges.shape}"
+            "expected integers as edges (edges, 2) or as edge_index (2, edges), "
+            f"got {edges.dtype} with {edges.shape[1:]} in place of the 2"
         )
-    sizes = [len(array) for array in (features, labels) if array is not None and array.ndim]
-    num_nodes = sizes[0] if sizes else int(edges.max(initial=0)) + 1
-    contents = Contents(num_nodes, edges[:, 0], edges[:, 1], features=features, labels=labels)
-    if "train_masks" in archive.members:
-        contents.masks["file"] = [archive[f"{part}_masks"].T for part in Split._fields]
-    return contents
+    weights = arrays.get("weights", "weight", "w", prefix="edge_")
+    if weights is not None and weights.shape == (len(edges), 1):
+        weights = weights[:, 0]
+    sizes = [
+        arrays.get("num_nodes"),
+        *(x.shape[0] for x in node_arrays),
+        int(edges.max(initial=0)) + 1,
+    ]
+    return Contents(int(next(x for x in sizes if x is not None)), edges[:, 0], edges[:, 1], weights)
+
+
+def _entries(arrays: _Arrays, prefix: str) -> tuple[tuple[int, int], np.ndarray, np.ndarray]:
+    """A sparse matrix's shape, and each entry's row and column. SciPy would trust the indices."""
+    layout = "csr" if prefix else str(arrays["format"])
+    if layout not in ("csr", "csc", "coo"):
+        raise DatasetError(f"format: expected csr, csc or coo, got {layout!r}; save matrix.tocsr()")
+    checks.check_indices(f"{prefix}shape", arrays[f"{prefix}shape"], checks.MAX_INDEX)
+    rows, cols = arrays[f"{prefix}shape"].tolist()
+    if layout == "coo":
+        row, col = arrays["coords"] if "coords" in arrays.unused else (arrays["row"], arrays["col"])
+        if row.shape != col.shape:
+            raise DatasetError(f"col: expected shape {row.shape}, got {col.shape}")
+        return (rows, cols), row, col
+    indices, offsets = arrays[f"{prefix}indices"], arrays[f"{prefix}indptr"]
+    checks.check_indices(f"{prefix}indices", indices, cols)
+    checks.check_indices(f"{prefix}indptr", offsets, len(indices) + 1)
+    counts: np.ndarray = np.diff(offsets.astype(np.int64))
+    if len(counts) != rows or counts.sum() != len(indices) or (counts < 0).any():
+        raise DatasetError(
+            f"{prefix}indptr: expected {rows + 1:,} offsets rising from 0 to {len(indices):,}, "
+            f"got {len(offsets):,}: {np.array2string(offsets, threshold=6)}"
+        )
+    expanded = np.repeat(np.arange(rows, dtype=np.int32), counts)
+    return (
+        ((rows, cols), expanded, indices) if layout == "csr" else ((rows, cols), indices, expanded)
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import csv
 import os
 
 from .assemble import DIRECTIONS, LOOPS
@@ -10,6 +11,13 @@ from .dataset import Dataset
 from .reader import load
 
 SOURCE_HELP = "an npz, Matrix Market or DGL file, an edge list, or a data set's name such as cora"
+_COLUMNS = {
+    "source": "the edge list's sources",
+    "target": "the edge list's targets",
+    "weight": "the edge list's weights",
+    "id": "the node table's names",
+    "label": "the node table's labels",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whether an edge list has a header (default: decide from its first rows)",
     )
     group.add_argument("--nodes", metavar="FILE", help="a table of node names, features and labels")
-    group.add_argument("--label-column", metavar="NAME", help="that table's column of labels")
+    for column, meaning in _COLUMNS.items():
+        group.add_argument(
+            f"--{column}-column", metavar="COLUMN", help=f"title or number of {meaning}"
+        )
+    group.add_argument(
+        "--features",
+        type=lambda text: next(csv.reader([text], skipinitialspace=True), []),
+        metavar="A,B",
+        help="the node table's columns of features (default: every numeric one)",
+    )
     group.add_argument(
         "--data-dir",
         metavar="FOLDER",
@@ -46,5 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_from_arguments(source: str | os.PathLike[str], arguments: argparse.Namespace) -> Dataset:
     """`load`, with the options that `add_arguments` added."""
-    names = ("direction", "loops", "weights", "header", "nodes", "label_column", "data_dir")
+    names = ["direction", "loops", "weights", "header", "nodes", "features", "data_dir"]
+    names += [f"{column}_column" for column in _COLUMNS]
     return load(source, **{name: getattr(arguments, name) for name in names})

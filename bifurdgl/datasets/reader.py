@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
-from . import dgl_file, matrix_market, named, npz
+from . import checks, foreign, named, npz
 from .assemble import DIRECTIONS, LOOPS, assemble
 from .dataset import Contents, Dataset, DatasetError
+from .unpack import PACKED, unpacked
 
-_FORMATS = {".npz": npz, ".mtx": matrix_market, ".dgl": dgl_file}
+_FORMATS = {
+    ".npz": (rb"PK\x03\x04", npz.read),
+    ".mtx": (rb"(?i)(\xef\xbb\xbf)?\s*%+ ?MatrixMarket", foreign.read_matrix_market),
+    ".dgl": (re.escape((0xDD2E4FF046B4A13F).to_bytes(8, "little")), foreign.read_dgl),
+}
 
 
 def load(
@@ -24,12 +32,17 @@ def load(
     nodes: str | os.PathLike[str] | None = None,
     label_column: str | None = None,
     data_dir: str | os.PathLike[str] | None = None,
+    source_column: str | None = None,
+    target_column: str | None = None,
+    weight_column: str | None = None,
+    id_column: str | None = None,
+    features: Sequence[str] | None = None,
 ) -> Dataset:
     """Reads a graph. Nothing is unpickled; a file that cannot be read raises `DatasetError`.
 
     Args:
         source: an npz archive, a Matrix Market file, a file from `dgl.save_graphs`, an edge list,
-            or one of `NAMES`.
+            or one of `NAMES`. Any file may be compressed.
         direction: "symmetric" adds reverse edges; "stored" and "reversed" add none.
         loops: "one" gives each node one loop of weight 1; "stored" keeps the file's; "none".
         weights: whether to use the file's edge weights.
@@ -37,44 +50,81 @@ def load(
         nodes: a node table, which supplies the features and labels.
         label_column: the node table's column of labels, if it has no usual name.
         data_dir: where `<name>.npz` lies; by default $BIFURDGL_DATA, else ./data.
+        source_column, target_column, weight_column: the edge list's columns, each by its title or
+            by its number from "1".
+        id_column: the node table's column of names.
+        features: the node table's columns of features, in order; by default every numeric one.
     """
     for argument, value, choices in (("direction", direction, DIRECTIONS), ("loops", loops, LOOPS)):
         if value not in choices:
             raise ValueError(f"{argument}: expected one of {choices}, got {value!r}")
-    if label_column is not None and nodes is None:
-        raise ValueError("label_column: expected a node table (--nodes) with it, got none")
-    path = Path(source).expanduser()
-    name = os.fspath(source).lower()
+    edge_columns = {
+        "source_column": source_column,
+        "target_column": target_column,
+        "weight_column": weight_column,
+    }
+    node_columns = {"id_column": id_column, "label_column": label_column}
+    for argument, column in (edge_columns | node_columns).items():
+        if not isinstance(column, str | None):
+            raise TypeError(f"{argument}: expected a title, or a number as text, got {column!r}")
+    if isinstance(features, str):
+        raise TypeError(f"features: expected a list of columns, got the text {features!r}")
+    if nodes is None:
+        _refuse_unused("a node table (--nodes)", {**node_columns, "features": features})
+    path = locate(source, data_dir)
     with _blame(source):
-        if path.is_file() or (path := named.data_path(name, data_dir)).is_file():
-            contents = _read_file(path, header, weights)
-        elif name in named.NAMES:
+        if path.is_file():
+            contents = _read_graph(path, header, weights, edge_columns)
+        elif (name := os.fspath(source).lower()) in named.NAMES:
             contents = named.from_dgl(name, path)
         else:
             raise DatasetError(f"expected a file, or one of the names {', '.join(named.NAMES)}")
+        if not weights:
+            contents.weights = None
+        checks.check_contents(contents)
     if nodes is not None:
-        from . import node_table  # pandas is slow to import
+        from . import node_table  # Arrow is slow to import.
 
-        with _blame(nodes):
-            contents = node_table.join(contents, Path(nodes).expanduser(), label_column)
+        with _blame(nodes), unpacked(Path(nodes).expanduser()) as (file, _), _text(file) as text:
+            contents = node_table.join(contents, text, features=features, **node_columns)
     with _blame(source):
-        return assemble(path.stem, contents, direction, loops, weights)
+        name = path.stem if path.suffix.lower() not in PACKED else Path(path.stem).stem
+        return assemble(name, contents, direction, loops)
 
 
-def _read_file(path: Path, header: bool | None, weights: bool) -> Contents:
-    with path.open("rb") as file:
-        start = file.read(16)
-    for reader in _FORMATS.values():
-        if start.startswith(reader.MAGIC):
-            return reader.read(path)
-    if path.suffix.lower() in _FORMATS:
-        expected = _FORMATS[path.suffix.lower()].MAGIC
-        raise DatasetError(
-            f"expected a {path.suffix} file to start with {expected!r}, got {start!r}"
-        )
-    from . import edge_list  # pandas is slow to import
+def locate(source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None) -> Path:
+    """The file that `load` reads for `source`: that file itself, or else `<source>.npz`."""
+    if (path := Path(source).expanduser()).is_file():
+        return path
+    folder = Path(data_dir or os.environ.get("BIFURDGL_DATA") or "data").expanduser()
+    path = folder / f"{os.fspath(source)}.npz"
+    return path if path.is_file() else folder / f"{os.fspath(source).lower()}.npz"
 
-    return edge_list.read(path, header, weights)
+
+def _read_graph(
+    path: Path, header: bool | None, weights: bool, edge_columns: dict[str, str | None]
+) -> Contents:
+    with unpacked(path) as (file, start):
+        for magic, read in _FORMATS.values():
+            if re.match(magic, start):
+                _refuse_unused("an edge list", edge_columns)
+                return read(file)
+        if (suffix := path.suffix.lower()) in _FORMATS:
+            raise DatasetError(f"expected the start of a {suffix} file, got {start[:16]!r}")
+        from . import edge_list  # Arrow is slow to import.
+
+        with _text(file) as text:
+            return edge_list.read(text, header, weights, **edge_columns)
+
+
+def _text(file: IO[bytes]) -> IO[str]:
+    return io.TextIOWrapper(file, encoding="utf-8-sig")
+
+
+def _refuse_unused(needed: str, arguments: Mapping[str, object]) -> None:
+    for argument, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{argument}: expected {needed} with it, got none")
 
 
 @contextlib.contextmanager
@@ -85,4 +135,4 @@ def _blame(source: str | os.PathLike[str]) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or error
         raise DatasetError(f"{os.fspath(source)}: {cause}") from error
     except MemoryError as error:
-        raise DatasetError(f"{os.fspath(source)}: does not fit in memory") from error
+        raise DatasetError(f"{os.fspath(source)}: declares more than fits in memory") from error

@@ -1,0 +1,134 @@
+"""What a column of text means: names, numbers or vectors. All of its values decide together."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .table import Column, Table
+
+MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>"]
+_NO_NUMBER = [*MISSING, "None", "none", "na", "?", "-", "."]
+_SCIENTIFIC = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))"
+_GROUPED = r"[-+]?[1-9]\d{0,2}([, '’\x{a0}\x{202f}]\d{3})+(\.\d*)?"
+_WITH_POINT = f"{_SCIENTIFIC}|{_GROUPED}"
+_WITH_COMMA = _WITH_POINT.replace(r"\.", ",").replace("[, ", "[. ")
+_VECTOR = rf"[\[(]\s*{_SCIENTIFIC}([,\s]+{_SCIENTIFIC})*,?\s*[\])]|{_SCIENTIFIC}(, ?{_SCIENTIFIC})+"
+
+
+def matches(values: Column, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(values, f"^({pattern})$").fill_null(False))
+
+
+def all_match(values: Column, pattern: str) -> bool:
+    """Whether every value that is not null matches. The first few usually settle it."""
+    parts = (part.drop_null() for part in (values[:100], values))
+    return all(matches(part, pattern).all() for part in parts)
+
+
+def without(values: Column, missing: list[str]) -> Column:
+    return pc.if_else(pc.is_in(values, pa.array(missing, values.type)), None, values)
+
+
+def names(table: Table, column: int, values: Column | None = None) -> Column:
+    """The names as typed, unless the whole column is integers that a program wrote as floats."""
+    values = table.columns[column] if values is None else values
+    if values.null_count < len(values) and all_match(values, r"-?\d+\.0+|-?\d\.\d+e\+\d\d"):
+        floats = values.cast(pa.float64())
+        if (
+            pc.all(pc.equal(floats, pc.round(floats))).as_py()
+            and pc.max(pc.abs(floats)).as_py() < 2**53
+        ):
+            integers = floats.cast(pa.int64()).cast(values.type)
+            if pc.count_distinct(integers) == pc.count_distinct(values):
+                table.notes.append(f"read the floats of column {table.name(column)} as integers")
+                return integers
+    return values
+
+
+def typed(values: Column) -> Column:
+    """Integers where that changes no spelling, so that 9 sorts before 10; otherwise the text."""
+    if all_match(values, r"0|-?[1-9]\d{0,17}"):
+        return values.cast(pa.int64())
+    return values
+
+
+def folded(values: Column) -> Column:
+    """The values without the differences that are easily overlooked."""
+    if not pc.all(pc.string_is_ascii(values)).as_py():
+        values = pc.utf8_normalize(values, "NFKC")
+    return pc.replace_substring_regex(pc.utf8_lower(values), r"\.0+$", "")
+
+
+def are_measures(values: Column) -> bool:
+    """Whether the values are fractions or vectors, which whole numbers and text are not."""
+    is_numeric = all_match(values, f"{_WITH_POINT}|{_WITH_COMMA}|{_VECTOR}")
+    return is_numeric and bool(matches(values, r".*(\.\d*[1-9]|[,\[(]|e-).*").any())
+
+
+def numbers(table: Table, column: int, remedy: str, strict: bool = False) -> np.ndarray | None:
+    """The column as (rows, 1), or (rows, length) for vectors, with NaN for gaps.
+
+    It is None if most values are text, unless `strict`. Text among numbers is refused.
+    """
+    values = without(table.columns[column], _NO_NUMBER)
+    present, place = np.asarray(values.is_valid()), f"in column {table.name(column)}; {remedy}"
+    if not present.any():
+        return None
+    try:
+        parsed = np.asarray(values.cast(pa.float64()))[:, None]
+    except pa.ArrowInvalid:
+        values = pc.replace_substring(pc.utf8_lower(values), "−", "-")
+        for word, digit in (("true", "1"), ("false", "0")):
+            values = pc.if_else(pc.equal(values, word), digit, values)
+        point, comma, vector = (matches(values, p) for p in (_WITH_POINT, _WITH_COMMA, _VECTOR))
+        if not strict and 2 * (point | comma | vector).sum() <= present.sum():
+            return None
+        is_scalar = point[present].all() or comma[present].all()
+        if vector[present].all() and (not is_scalar or all_match(values, "[01],[01]")):
+            parsed = _vectors(table, column, values, place)
+        else:
+            parsed = _scalars(table, column, values, point, comma, place)
+    else:
+        # Beside decimal commas, a point before three digits divides thousands.
+        if (
+            table.has_decimal_commas
+            and all_match(values, _WITH_COMMA)
+            and matches(values, r".*\..*").any()
+        ):
+            table.notes.append(f"took the points in column {table.name(column)} for thousands")
+            parsed = np.asarray(pc.replace_substring(values, ".", "").cast(pa.float64()))[:, None]
+    too_large = (np.abs(parsed) > np.finfo(np.float32).max).any(axis=1)
+    table.refuse(too_large, f"a finite float32 number {place}", column)
+    return parsed
+
+
+def _scalars(
+    table: Table, column: int, values: Column, point: np.ndarray, comma: np.ndarray, place: str
+) -> np.ndarray:
+    present, has_commas = np.asarray(values.is_valid()), table.has_decimal_commas
+    if point[present].all() and comma[present].all() and not has_commas:
+        unclear = matches(values, ".*,.*")
+        table.refuse(unclear, f"a decimal point and no thousands separator {place}", column)
+    uses_comma = (comma.sum(), has_commas) > (point.sum(), False)
+    example = "1234,5" if uses_comma else "1234.5"
+    bad = present & ~(comma if uses_comma else point)
+    table.refuse(bad, f"a number such as {example} {place}", column)
+    if uses_comma:
+        values = pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
+    return np.asarray(pc.replace_substring_regex(values, r"[^-+.\w]", "").cast(pa.float64()))[
+        :, None
+    ]
+
+
+def _vectors(table: Table, column: int, values: Column, place: str) -> np.ndarray:
+    """A whole vector in one field, as Geom-GCN and pandas write it."""
+    values = pc.ascii_trim(pc.replace_substring(values, ",", " "), "[]() \n")
+    lists, present = pc.ascii_split_whitespace(values), np.asarray(values.is_valid())
+    lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
+    length = lengths[present][0]
+    table.refuse(present & (lengths != length), f"a list of {length} numbers {place}", column)
+    parsed = np.full((len(values), length), np.nan)
+    parsed[present] = np.asarray(pc.list_flatten(lists).cast(pa.float64())).reshape(-1, length)
+    return parsed
