@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import io
 import os
 import pickle
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch import nn
 
 from ..datasets import Dataset, Split
 from ..nn import PolyGNN
-from .task import Scaling
+from .task import Scaling, with_features
 
 FORMAT = "bifurdgl.checkpoint"
 VERSION = 1
@@ -28,12 +29,14 @@ VERSION = 1
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a scratch path that replaces `path` once it is whole and on disk."""
     path = Path(path).resolve()
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    scratch = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -47,8 +50,9 @@ class Checkpoint:
         model_arguments: what it was constructed with.
         scaling: what was done to the features.
         class_names: the label of each output column.
-        reader: the `direction`, `loops` and `weights` that the graph was loaded with.
-        run: the recipe, seed, best epoch and accuracies.
+        reader: the `direction`, `loops` and `weights` that the graph was loaded with, and the
+            options that chose the columns of its edges, names and features.
+        run: the recipe, seed, best epoch and accuracies, and whether the features were structural.
     """
 
     model: nn.Module
@@ -61,6 +65,8 @@ class Checkpoint:
     @torch.no_grad()
     def logits(self, dataset: Dataset) -> torch.Tensor:
         """(N, classes) for a data set with the same feature columns."""
+        if self.run.get("structural_features"):
+            dataset = with_features(replace(dataset, features=None))
         expected = self.model_arguments["in_feats"]
         if dataset.features is not None and dataset.features.shape[1] != expected:
             raise ValueError(
@@ -80,8 +86,11 @@ class Checkpoint:
             "reader": self.reader,
             "run": self.run,
         }
-        with atomic_path(path) as scratch, scratch.open("wb") as file:
-            torch.save(contents, file)
+        # Torch hides the cause of a failed write behind a message of its own.
+        buffer = io.BytesIO()
+        torch.save(contents, buffer)
+        with atomic_path(path) as scratch:
+            scratch.write_bytes(buffer.getbuffer())
 
 
 def load_checkpoint(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Checkpoint:

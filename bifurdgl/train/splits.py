@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..datasets import Dataset, Split
+from .task import class_labels
 
 SPLITS = ("random", "file", "geom")
 
@@ -21,9 +22,7 @@ def random_split(labels: np.ndarray, seed: int) -> Split:
 
 def choose_split(dataset: Dataset, kind: str, seed: int) -> Split:
     """A random split, or of the file's own splits number `seed` modulo their count."""
-    labels = dataset.labels
-    if labels is None:
-        raise ValueError(f"{dataset.name}: expected labels, got none; give a node table (--nodes)")
+    labels = class_labels(dataset)
     if kind == "random":
         split = random_split(labels, seed)
     elif stored := dataset.splits.get(kind):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from ..adjacency import Adjacency
 from ..datasets import Dataset
 from ..nn.polygnn import SparseFeatures
 from ..ops.matrix import prepare
+from .structure import structural_features
 
 SCALINGS = ("auto", "rows", "columns", "none")
+_MANY_CLASSES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +70,54 @@ class Task:
     def from_dataset(
         cls, dataset: Dataset, scaling: str = "auto", device: torch.device | str = "cpu"
     ) -> Task:
+        """A data set without features gets them from the structure of its graph."""
+        num_classes = _count_classes(dataset)
+        dataset = with_features(dataset)
         fitted, device = Scaling.fit(dataset, scaling), torch.device(device)
-        if dataset.class_names is None or len(dataset.class_names) < 2:
-            raise ValueError(
-                f"{dataset.name}: expected at least two classes, got {dataset.class_names}"
-            )
         labels = torch.as_tensor(dataset.labels, device=device)
         features = fitted.apply(dataset, device)
         graph = prepare(dataset.adjacency, device=device)
-        return cls(graph, features, labels, len(dataset.class_names), fitted)
+        return cls(graph, features, labels, num_classes, fitted)
+
+
+def with_features(dataset: Dataset) -> Dataset:
+    if dataset.features is not None:
+        return dataset
+    return replace(dataset, features=structural_features(dataset))
+
+
+def class_labels(dataset: Dataset) -> np.ndarray:
+    """Each node's class. Any other kind of target is refused."""
+    if dataset.targets is not None:
+        count = dataset.targets.shape[1]
+        got = "real numbers" if count == 1 else f"{count:,} values for each node"
+        raise ValueError(
+            f"{dataset.name}: expected one class for each node, got {got}; regression and "
+            "multi-label targets cannot be trained, and --label-column names another column"
+        )
+    if dataset.labels is None:
+        raise ValueError(
+            f"{dataset.name}: expected labels, got none; give a node table (--nodes), "
+            "and name its column of labels with --label-column"
+        )
+    return dataset.labels
+
+
+def _count_classes(dataset: Dataset) -> int:
+    labelled = int((class_labels(dataset) >= 0).sum())
+    names = [] if dataset.class_names is None else dataset.class_names.tolist()
+    if len(names) < 2:
+        raise ValueError(
+            f"{dataset.name}: expected at least two classes, got {names}; "
+            "a label of -1 means unlabelled"
+        )
+    # Gephi's column "Label" holds a caption for each node.
+    if len(names) > max(_MANY_CLASSES, 0.9 * labelled):
+        raise ValueError(
+            f"{dataset.name}: expected classes that nodes share, got {len(names):,} for "
+            f"{labelled:,} labelled nodes; --label-column names another column"
+        )
+    return len(names)
 
 
 def _features(dataset: Dataset) -> sparse.csr_matrix | np.ndarray:
