@@ -1,7 +1,9 @@
 import csv
+import errno
 import json
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -178,6 +180,97 @@ def test_inputs_are_required_and_never_overwritten(capsys, files):
     assert "give a node table (--nodes)" in capsys.readouterr().err
     assert main(["train", *files, "--predictions", files[2]]) == 1
     assert "a file of its own" in capsys.readouterr().err
+
+
+def test_no_other_name_for_an_input_can_be_an_output(capsys, files, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    np.savez(tmp_path / "mine.npz", edges=[[0, 1]])
+    os.link(files[0], tmp_path / "link.png")
+    for command in (
+        ["train", "mine", f"--data-dir={tmp_path}", f"--predictions={tmp_path}/mine.npz"],
+        ["train", files[0], "--nodes=~/nodes.csv", f"--predictions={files[2]}"],
+        ["train", "~/edges.csv", "--save=~/edges.csv"],
+        ["train", *files, "--save=~/out", f"--predictions={tmp_path}/out"],
+        ["analyze", files[0], "--plot=~/link.png"],
+    ):
+        assert main(command) == 1
+        assert "a file of its own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [["--stack-lr=1e30", "--activation=relu"], ["--lr=0", "--stack-lr=0", "--filter-lr=0"]],
+)
+def test_a_failed_run_leaves_old_files_alone(capsys, files, tmp_path, failure):
+    model, predictions = tmp_path / "keep.pt", tmp_path / "keep.csv"
+    for path in (model, predictions):
+        path.write_text("old")
+    outputs = ["--save", model, "--predictions", predictions]
+    assert train_json(capsys, *files, *failure, *outputs, status=1)["runs"][0]["best_epoch"] == 0
+    assert (model.read_text(), predictions.read_text()) == ("old", "old")
+
+
+def test_a_full_disk_spares_the_scores_and_the_other_file(capsys, files, tmp_path, monkeypatch):
+    def full(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    outputs = [f"--save={tmp_path}/model.pt", f"--predictions={tmp_path}/out.csv"]
+    assert main(["train", *files, *QUICK, *outputs]) == 1
+    printed = capsys.readouterr()
+    assert "test accuracy" in printed.out
+    assert "model.pt: No space left on device" in printed.err
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 201
+
+
+def test_an_error_in_a_later_run_spares_the_earlier_ones(capsys, files, monkeypatch):
+    def run_once(recipe, task, split, seed, progress, run=train.run):
+        if seed:
+            raise MemoryError
+        return run(recipe, task, split, seed, progress)
+
+    monkeypatch.setattr(train, "run", run_once)
+    summary = train_json(capsys, *files, "--runs=3", status=1)
+    assert (len(summary["runs"]), summary["interrupted"]) == (1, False)
+
+
+def test_labels_without_features_are_learnt_from_the_structure(capsys, tmp_path):
+    dataset = datasets.contextual_block_model(200, 1200, 3, 3, homophily=0.9)
+    edges, nodes, model = (tmp_path / name for name in ("edges.txt", "nodes.txt", "model.pt"))
+    np.savetxt(edges, np.transpose(dataset.adjacency.nonzero()), "%d")
+    rows = np.column_stack([np.arange(200), dataset.labels])
+    np.savetxt(nodes, rows, "%d")
+    assert train_json(capsys, edges, "--nodes", nodes, "--save", model)["test_accuracy"] > 0.9
+    checkpoint = train.load_checkpoint(model)
+    logits = checkpoint.logits(datasets.load(edges, nodes=nodes))
+    np.savetxt(nodes, rows[::-1], "%d")
+    turned = checkpoint.logits(datasets.load(edges, nodes=nodes))
+    torch.testing.assert_close(turned.flip(0), logits, atol=1e-3, rtol=0)
+
+
+def test_a_checkpoint_remembers_the_chosen_columns(capsys, files, tmp_path):
+    train_json(capsys, *files, "--features=word7,word2", "--save", tmp_path / "model.pt")
+    checkpoint = train.load_checkpoint(tmp_path / "model.pt")
+    dataset = datasets.load(files[0], nodes=files[2], **checkpoint.reader)
+    assert (dataset.features != DATASET.features[:, [7, 2]]).nnz == 0
+    with pytest.raises(ValueError, match="expected features, got none"):
+        checkpoint.logits(datasets.load(files[0]))
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        ("{}.5", "got real numbers; regression"),
+        ('"1,0,1"', "got 3 values for each node"),
+        ("caption {}", "got 30 for 30 labelled nodes; --label-column"),
+    ],
+)
+def test_targets_that_are_not_classes_are_refused(capsys, tmp_path, label, message):
+    rows = [f"{node},{label.format(node)}" for node in range(30)]
+    (tmp_path / "nodes.csv").write_text("\n".join(["id,label", *rows]))
+    (tmp_path / "edges.csv").write_text("1,2")
+    assert main(["train", f"{tmp_path}/edges.csv", f"--nodes={tmp_path}/nodes.csv"]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_info(capsys):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from .. import activations, datasets, theory
 from ..checks import check_int
 from ..ops.matrix import NORMS
 from .device import parse_device
+from .outputs import check_outputs, output_path
 
 # Lanczos takes steps in proportion to 1/√tol, so very large graphs get a looser default.
 _LARGE_EDGES = 5_000_000
@@ -35,7 +35,12 @@ def add_parser(subparsers: Any) -> None:
     add("--layers", type=int, default=64, help="of the plotted depth profile (default: 64)")
     add("--tol", type=float, help="of the eigenvalue (default: 1e-4; 1e-3 past 5 million edges)")
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
-    add("--plot", type=Path, metavar="FILE", help="draw the diagram, response and depth profile")
+    add(
+        "--plot",
+        type=output_path,
+        metavar="FILE",
+        help="draw the diagram, response and depth profile",
+    )
     add("--json", action="store_true", help="print one JSON object")
     datasets.add_arguments(parser)
     parser.set_defaults(run=run)
@@ -45,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name in ("hidden", "layers"):
         check_int(f"--{name}", getattr(arguments, name), 1)
     device = parse_device(arguments.device)
+    check_outputs(arguments, "plot")
     if arguments.plot:
         from . import analyze_plot  # matplotlib is slow to import
 

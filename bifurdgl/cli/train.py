@@ -5,14 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import signal
 import statistics
 import sys
 import threading
 from collections.abc import Iterator
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .. import activations, datasets, train
@@ -22,6 +20,7 @@ from ..train.progress import progress_bar
 from ..train.splits import SPLITS
 from ..train.task import SCALINGS
 from .device import parse_device
+from .outputs import check_outputs, output_path
 
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 # Each is a field of Recipe, and defaults to the recipe's own value.
@@ -49,6 +48,8 @@ _RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     "patience": {"type": int, "help": "epochs without a better validation result (default: 100)"},
 }
 _RUN_FIELDS = ("test_accuracy", "val_accuracy", "best_epoch", "epochs", "seconds", "ending")
+_OUTPUTS = ("save", "predictions")
+_COLUMN_OPTIONS = ("source_column", "target_column", "weight_column", "id_column", "features")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -59,8 +60,18 @@ def add_parser(subparsers: Any) -> None:
     add("--seed", type=int, default=0, help="of the first run's split and weights (default: 0)")
     add("--runs", type=int, default=1, help="repeat with this many consecutive seeds")
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
-    add("--save", type=Path, metavar="FILE", help="write the model with the best validation result")
-    add("--predictions", type=Path, metavar="FILE", help="write its prediction per node, as CSV")
+    add(
+        "--save",
+        type=output_path,
+        metavar="FILE",
+        help="write the model with the best validation result",
+    )
+    add(
+        "--predictions",
+        type=output_path,
+        metavar="FILE",
+        help="write its prediction per node, as CSV",
+    )
     add("--json", action="store_true", help="print one JSON object")
     add("--quiet", action="store_true", help="show no progress")
     group = parser.add_argument_group("model and optimiser; defaults come from the recipe")
@@ -86,15 +97,18 @@ def run(arguments: argparse.Namespace) -> int:
     if seeds.stop > 2**63:
         raise ValueError(f"--seed plus --runs must be at most 2^63, got {seeds.stop}")
     device = parse_device(arguments.device)
-    _check_outputs(arguments)
+    check_outputs(arguments, *_OUTPUTS)
     dataset = datasets.load_from_arguments(arguments.graph, arguments)
     report = sys.stderr if arguments.json else sys.stdout
     print(dataset.statement, file=report, flush=True)
     task = train.Task.from_dataset(dataset, scaling, device)
+    if dataset.features is None:
+        print(f"made {task.features.shape[1]} features from the graph's structure", file=report)
     first_split = train.choose_split(dataset, arguments.split, first_seed)
     recipe = train.recipe_for(make_recipe, task, first_split, **given)
 
     runs: list[dict[str, Any]] = []
+    outputs, errors, stopped = _Outputs(arguments, dataset, task, recipe), [], False
     with _terminate_as_interrupt():
         try:
             for seed in seeds:
@@ -102,15 +116,20 @@ def run(arguments: argparse.Namespace) -> int:
                 with progress_bar(f"seed {seed}", recipe.epochs, arguments.quiet) as progress:
                     result = train.run(recipe, task, split, seed, progress)
                 record = {"seed": seed, **{name: getattr(result, name) for name in _RUN_FIELDS}}
-                if all(result.val_accuracy > earlier["val_accuracy"] for earlier in runs):
-                    _write_outputs(arguments, dataset, task, recipe, result, record)
                 runs.append(record)
+                outputs.offer(result, record)
                 print(_describe(record), file=report, flush=True)
-                if result.ending == "interrupted":
+                if result.ending == "diverged":
+                    errors.append(
+                        f"seed {seed} diverged; try a lower --lr, --stack-lr or --filter-lr"
+                    )
+                if stopped := result.ending == "interrupted":
                     break
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, ValueError, MemoryError, RuntimeError) as error:
             if not runs:
                 raise
+            if not (stopped := isinstance(error, KeyboardInterrupt)):
+                errors.append(f"seed {seed}: {str(error) or type(error).__name__}")
 
     # A run cut short would drag the mean down, so it counts only if it is the only one.
     finished = [record for record in runs if record["ending"] != "interrupted"]
@@ -123,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
         "test_accuracy": statistics.fmean(tests),
         "test_accuracy_std": statistics.stdev(tests) if len(tests) > 1 else None,
         "val_accuracy": statistics.fmean(record["val_accuracy"] for record in finished or runs),
-        "interrupted": len(finished) < len(seeds),
+        "interrupted": stopped,
         "runs": runs,
         "recipe": asdict(recipe),
     }
@@ -132,48 +151,67 @@ def run(arguments: argparse.Namespace) -> int:
     elif len(tests) > 1:
         mean, spread = summary["test_accuracy"], summary["test_accuracy_std"]
         print(f"test accuracy {mean:.1%} +- {spread:.1%} over {len(tests)} runs")
-    return 130 if summary["interrupted"] else 0
+    errors += outputs.errors.values()
+    for message in errors:
+        print(f"bifurdgl train: error: {message}", file=sys.stderr)
+    return 130 if stopped else int(bool(errors))
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Finds a bad destination before training rather than after it."""
-    taken = [Path(path).resolve() for path in (arguments.graph, arguments.nodes) if path]
-    for option, path in (("--save", arguments.save), ("--predictions", arguments.predictions)):
-        if path is None:
-            continue
-        target = path.resolve()
-        if target in taken:
-            raise ValueError(f"{option}: expected a file of its own, got {path}, which is in use")
-        is_special = target.exists() and not target.is_file()
-        if is_special or not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-            raise ValueError(f"{option}: expected a file in a writable folder, got {path}")
-        taken.append(target)
+@dataclass
+class _Outputs:
+    """Writes the files of the best run so far. One that cannot be written spares the other."""
 
+    arguments: argparse.Namespace
+    dataset: datasets.Dataset
+    task: train.Task
+    recipe: train.Recipe
+    errors: dict[str, str] = field(default_factory=dict)
+    _best: tuple[bool, float] = (False, -1.0)
+    _written: set[str] = field(default_factory=set)
 
-def _write_outputs(
-    arguments: argparse.Namespace,
-    dataset: datasets.Dataset,
-    task: train.Task,
-    recipe: train.Recipe,
-    result: train.Result,
-    record: dict[str, Any],
-) -> None:
-    if arguments.save:
+    def offer(self, result: train.Result, record: dict[str, Any]) -> None:
+        diverged, untrained = result.ending == "diverged", result.best_epoch == 0
+        failed = diverged or (untrained and self.recipe.epochs > 0)
+        if (rank := (not failed, result.val_accuracy)) <= self._best:
+            return
+        self._best = rank
+        for option in _OUTPUTS:
+            if (path := getattr(self.arguments, option)) is None:
+                continue
+            is_older = path.exists() and option not in self._written
+            if failed and (is_older or (diverged and untrained)):
+                cause = "diverged" if diverged else "never beat the untrained model"
+                self.errors[option] = f"--{option}: {path} was left alone, as training {cause}"
+                continue
+            self.errors[option] = f"--{option}: writing {path} was cut short"
+            try:
+                self._write(option, result, record)
+            except OSError as error:
+                self.errors[option] = f"--{option}: cannot write {path}: {error.strerror}"
+            else:
+                del self.errors[option]
+                self._written.add(option)
+
+    def _write(self, option: str, result: train.Result, record: dict[str, Any]) -> None:
+        given, dataset = vars(self.arguments), self.dataset
+        if option == "predictions":
+            return train.write_predictions(given[option], dataset, result.split, result.logits)
         assert dataset.class_names is not None
+        reader = {name: given[name] for name in ("direction", "loops", "weights")}
+        reader |= {name: given[name] for name in _COLUMN_OPTIONS if given[name] is not None}
+        settings = {"split": given["split"], "recipe": asdict(self.recipe)}
         train.Checkpoint(
             model=result.model,
-            model_arguments=recipe.model_arguments(task),
-            scaling=task.scaling,
+            model_arguments=self.recipe.model_arguments(self.task),
+            scaling=self.task.scaling,
             class_names=dataset.class_names.tolist(),
-            reader={name: getattr(arguments, name) for name in ("direction", "loops", "weights")},
-            run={**record, "split": arguments.split, "recipe": asdict(recipe)},
-        ).save(arguments.save)
-    if arguments.predictions:
-        train.write_predictions(arguments.predictions, dataset, result.split, result.logits)
+            reader=reader,
+            run={**record, **settings, "structural_features": dataset.features is None},
+        ).save(given[option])
 
 
 def _describe(record: dict[str, Any]) -> str:
-    remarks = {"interrupted": ", interrupted", "diverged": ", diverged: try a lower learning rate"}
+    remarks = {"interrupted": ", interrupted", "diverged": ", diverged"}
     return (
         "seed {seed}: test accuracy {test_accuracy:.1%}, validation {val_accuracy:.1%} "
         "at epoch {best_epoch} of {epochs}, {seconds:.1f} s"
