@@ -130,7 +130,7 @@ def test_a_missing_extension_says_how_to_build_it():
 
 def test_the_instruction_set_can_be_forced_and_import_stays_light():
     code = """import sys, bifurdgl
-print(bifurdgl.runtime.native.instruction_set, {'dgl', 'scipy', 'pandas'} & set(sys.modules))"""
+print(bifurdgl.runtime.native.instruction_set, {'dgl', 'scipy', 'pyarrow'} & set(sys.modules))"""
     assert run_python(code, BIFURDGL_CPU="baseline").stdout == "baseline set()\n"
     assert "BIFURDGL_CPU must be one of" in run_python(code, BIFURDGL_CPU="avx9").stderr
 

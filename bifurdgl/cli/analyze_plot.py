@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -26,13 +25,10 @@ _MUS = np.concatenate([np.linspace(-0.05, -0.01, 5), np.linspace(0.005, 0.1, 20)
 _MARKERS = {"fixed point": "o", "period 2": "s", "neither": "x"}
 
 
-def check_destination(path: Path) -> None:
+def check_format(path: Path) -> None:
     formats = sorted(FigureCanvasBase.get_supported_filetypes())
     if path.suffix[1:].lower() not in formats:
         raise ValueError(f"--plot: expected a name that ends in one of {formats}, got {path}")
-    is_special = path.exists() and not path.is_file()
-    if is_special or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"--plot: expected a file in a writable folder, got {path}")
 
 
 def check_size(dataset: datasets.Dataset, arguments: argparse.Namespace) -> None:
