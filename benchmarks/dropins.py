@@ -26,6 +26,8 @@ _LAYERS: dict[str, Callable[[Any, int], nn.Module]] = {
     "ChebConv": lambda layer, width: layer(width, HIDDEN, k=3),
     "APPNPConv": lambda layer, width: layer(k=10, alpha=0.1),
     "GCN2Conv": lambda layer, width: layer(width, layer=1, activation=nn.functional.relu),
+    "SAGEConv": lambda layer, width: layer(width, HIDDEN, "mean", activation=nn.functional.relu),
+    "GINConv": lambda layer, width: layer(nn.Linear(width, HIDDEN), activation=nn.functional.relu),
 }
 
 
@@ -107,7 +109,8 @@ def fresh_graphs(cell: Cell) -> Builders:
     def build(name: str) -> Entry:
         samples, pending = itertools.cycle(pool()), []
         depth = len(pickle.loads(pool()[0][0]))
-        layers = _modules(name, cell, "GraphConv", [cell.width] + [HIDDEN] * (depth - 1))
+        kind = "SAGEConv" if cell.kind == "sage_blocks" else "GraphConv"
+        layers = _modules(name, cell, kind, [cell.width] + [HIDDEN] * (depth - 1))
         parameters = list(layers.parameters())
 
         def before() -> None:

@@ -17,12 +17,12 @@ from bifurdgl.runtime.replay import EAGER_STEPS
 
 from . import dropins, features, graphs, limits, memory, stacks
 from .entry import Builders, Entry, MissingError, WrongAnswerError, checked_error, seconds
-from .suites import DROP_INS, LAYERED, OURS, Cell
+from .suites import DROP_INS, FRESH, LAYERED, OURS, Cell
 
 WORKLOADS: dict[str, Callable[[Cell], Builders]] = {
     **dict.fromkeys(LAYERED, stacks.workload),
     **dict.fromkeys(DROP_INS, dropins.one_layer),
-    **dict.fromkeys(("batches", "blocks"), dropins.fresh_graphs),
+    **dict.fromkeys(FRESH, dropins.fresh_graphs),
     "overhead": features.overhead,
     "learned_weights": features.learned_weights,
     "prepare": features.prepare,

@@ -12,7 +12,9 @@ from . import graphs
 
 OURS = "bifurdgl"
 CHECKPOINTED = "bifurdgl checkpoint"
-DROP_INS = ("GraphConv", "SGConv", "TAGConv", "ChebConv", "APPNPConv", "GCN2Conv")
+DROP_INS: tuple[str, ...] = ("GraphConv", "SGConv", "TAGConv", "ChebConv", "APPNPConv", "GCN2Conv")
+DROP_INS += ("SAGEConv", "GINConv")
+FRESH = ("batches", "blocks", "sage_blocks")
 LAYERED = ("stack", "loop", "aggregate")
 
 
@@ -41,7 +43,7 @@ class Cell:
     @property
     def name(self) -> str:
         parts = [self.kind, Path(self.graph).name.removesuffix(".npz")]
-        if self.kind in (*LAYERED, *DROP_INS, "batches", "blocks", "critical_", "epoch"):
+        if self.kind in (*LAYERED, *DROP_INS, *FRESH, "critical_", "epoch"):
             parts.append(f"d={self.width}")
         if self.kind in LAYERED:
             parts += [f"K={self.order}", self.mode]
@@ -81,8 +83,8 @@ def dropins(data: Path | None) -> list[Cell]:
 
 
 def fresh(data: Path | None) -> list[Cell]:
-    blocks = [Cell("blocks", graphs.resolve(name, data)) for name in ("pubmed", "fb100_cornell5")]
-    return [Cell("batches"), *blocks]
+    sources = [graphs.resolve(name, data) for name in ("pubmed", "fb100_cornell5")]
+    return [Cell("batches"), *(Cell(kind, graph) for kind in FRESH[1:] for graph in sources)]
 
 
 def features(data: Path | None) -> list[Cell]:

@@ -119,6 +119,7 @@ void define(py::module_& module) {
 #endif
   module.def("forward_work_buffers", &forward_work_buffers);
   module.def("backward_work_buffers", &backward_work_buffers);
+  module.def("bank_work_buffers", &bank_work_buffers);
   bind(module, "compress", cpu::compress);
   bind(module, "transpose", cpu::transpose);
   bind(module, "normalize", cpu::normalize);

@@ -90,6 +90,17 @@ struct PerLayer {
   BIFURDGL_FIELDS(data, stride)
 };
 
+// Turns a Stack into one layer that aggregates first: phi(sum_k T_k W_k + bias), for k from `first`
+// to an order of 1 at least. T_k = p_k(M) X, where M X = scale * A X + shift * X, and the weights
+// follow each other. At order 1, A may be rectangular, and `own` stands for X outside of A X.
+struct Bank {
+  void* terms;  // those T_k, each (rows, in_width); null for an ordinary Stack
+  int64_t first;
+  double scale, shift;
+  const void* own;  // (rows, in_width); if null, the first rows of `feat`
+  BIFURDGL_FIELDS(terms, first, scale, shift, own)
+};
+
 // `layers` times: V = X W,  Z = P(A) V + bias,  X = dropout(phi(Z)).
 // Only a single layer may lack a weight, or have in_width != width. A is square.
 struct Stack {
@@ -108,8 +119,9 @@ struct Stack {
   void* pre;               // Z, (layers, rows, width): backward needs it unless one layer is linear
   void* projected;         // V, (layers, rows, width): the gradients of P and of A need it, given W
   void* work;              // (work_buffers, rows, width)
+  Bank bank;
   BIFURDGL_FIELDS(dtype, matrix, layers, order, in_width, width, basis, activation, dropout, feat,
-                  weight, coeffs, bias, seeds, row_ids, pre, projected, work)
+                  weight, coeffs, bias, seeds, row_ids, pre, projected, work, bank)
 };
 
 struct ForwardCall {
@@ -128,8 +140,9 @@ struct BackwardCall {
   void* bias_grad;
   Csr forward_matrix;  // A itself, which only `value_grad` needs
   void* value_grad;    // (entries), in A's order; needs an order above 0
+  void* own_grad;      // of a Bank's `own`
   BIFURDGL_FIELDS(stack, out_grad, feat_grad, weight_grad, coeffs_grad, bias_grad, forward_matrix,
-                  value_grad)
+                  value_grad, own_grad)
 };
 
 // What a device implements, for each kind of call.

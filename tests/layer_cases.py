@@ -1,4 +1,4 @@
-"""The six drop-ins in their main forms, and a graph to call them on."""
+"""The eight drop-ins in their main forms, and a graph to call them on."""
 
 import torch
 from samples import awkward_edges
@@ -17,6 +17,19 @@ CASES = [
     ("APPNPConv", {"k": 3, "alpha": 0.2}),
     ("GCN2Conv", {"in_feats": 5, "layer": 2}),
     ("GCN2Conv", {"in_feats": 5, "layer": 1, "project_initial_features": False}),
+]
+# Those of the layers that need one node set.
+SQUARE = slice(2, len(CASES))
+CASES += [
+    ("SAGEConv", {"in_feats": 12, "out_feats": 4, "aggregator_type": "mean"}),
+    (
+        "SAGEConv",
+        {"in_feats": 4, "out_feats": 9, "aggregator_type": "mean", "activation": torch.tanh},
+    ),
+    ("SAGEConv", {"in_feats": 12, "out_feats": 4, "aggregator_type": "gcn", "norm": torch.sin}),
+    ("SAGEConv", {"in_feats": 4, "out_feats": 9, "aggregator_type": "gcn"}),
+    ("GINConv", {"init_eps": 0.25, "learn_eps": True}),
+    ("GINConv", {"aggregator_type": "mean", "apply_func": torch.sin, "init_eps": 0.5}),
 ]
 IDS = [f"{name}{i}" for i, (name, _) in enumerate(CASES)]
 

@@ -60,7 +60,7 @@ def test_contenders_agree(changes):
     assert not cell.limit or result["limit"]["seconds"] > 0
 
 
-@pytest.mark.parametrize("kind", ["stack", *suites.DROP_INS, "blocks"])
+@pytest.mark.parametrize("kind", ["stack", *suites.DROP_INS, "blocks", "sage_blocks"])
 def test_dgl_agrees(dgl, kind):
     result = measure.measure(replace(TINY, kind=kind, contenders=("bifurdgl", "DGL")), {})
     assert statuses(result) == {"bifurdgl": "ok", "DGL": "ok"}, result

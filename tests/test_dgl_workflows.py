@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 from internals import native_teams
-from layer_cases import CASES, IDS, NODES, as_dgl, looped_edges, run, width
+from layer_cases import CASES, IDS, NODES, SQUARE, as_dgl, looped_edges, run, width
 from samples import assert_matches_reference
 
 from bifurdgl import nn, poly_aggregate, prepare, reference
@@ -89,7 +89,7 @@ def test_a_block_allows_one_hop(blocks):
             layer(blocks[0], feat)
 
 
-@pytest.mark.parametrize(("name", "options"), CASES[2:], ids=IDS[2:])
+@pytest.mark.parametrize(("name", "options"), CASES[SQUARE], ids=IDS[SQUARE])
 def test_the_other_drop_ins_refuse_a_block(dgl, blocks, name, options):
     feat = torch.randn(blocks[0].num_src_nodes(), width(options))
     with pytest.raises(dgl.DGLError, match="ShaDowKHopSampler"):

@@ -35,6 +35,8 @@ def pair(dgl, name, options):
 def compare(dgl, name, options, graph, shape, dtype=torch.float64, weights=None, fixed=False):
     ours, theirs = pair(dgl, name, options)
     inputs = {"feat": torch.randn(shape), **dict(theirs.named_parameters())}
+    for buffer in ours.buffers():
+        buffer.data = buffer.to(dtype)
     mine, exact = partial(run, ours, graph), partial(run, theirs.double(), graph)
     if weights is not None and name != "ChebConv":
         inputs["edge_weight"] = weights
@@ -71,6 +73,9 @@ def test_random_layers(dgl, data):
         "bias": pick(True, False),
         "activation": pick(None, torch.sin, torch.nn.ReLU(), torch.nn.PReLU(), torch.sigmoid),
         "alpha": pick(0.0, 0.3, 1.0),
+        "aggregator_type": pick("mean", "gcn" if name == "SAGEConv" else "sum"),
+        "init_eps": pick(0, -1, 0.25),
+        "learn_eps": pick(True, False),
         "layer": pick(1, 7),
         "lambda_": pick(0.5, 3),
         "project_initial_features": pick(True, False),
@@ -157,7 +162,7 @@ def test_autocast_with_single_precision_edge_weights(dgl, graph, name, options):
         return out, *torch.autograd.grad(out.sum(), leaves, allow_unused=True)
 
     out, *grads = results(ours, torch.float32)
-    assert out.dtype == (torch.float32 if name == "APPNPConv" else torch.bfloat16)
+    assert out.dtype == (torch.float32 if name in ("APPNPConv", "GINConv") else torch.bfloat16)
     assert {grad.dtype for grad in grads if grad is not None} == {torch.float32}
     assert_as_near_as_stock([out, *grads], partial(results, theirs, torch.float64), torch.bfloat16)
 
@@ -178,7 +183,7 @@ def test_graphconv_takes_an_external_weight_or_none(dgl, graph):
         torch.testing.assert_close(*(layer(graph, feat, external) for layer in layers))
     with pytest.raises(dgl.DGLError, match="weight=False"):
         nn.GraphConv(5, 5)(graph, feat, weight)
-    with pytest.raises(ValueError, match="width 5, got 4"):
+    with pytest.raises(ValueError, match="bias must broadcast"):
         layers[0](graph, feat[:, :4])
 
 

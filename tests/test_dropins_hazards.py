@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import scipy.sparse
 import torch
-from layer_cases import CASES, IDS, NODES, arguments, as_dgl, looped_edges, run, width
+from layer_cases import CASES, IDS, NODES, SQUARE, arguments, as_dgl, looped_edges, run, width
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bifurdgl
@@ -18,7 +18,7 @@ from bifurdgl import nn
 from bifurdgl.graph import reader
 from bifurdgl.ops import normalize
 
-WEIGHTED = [case for case in CASES if case[0] not in ("GraphConv", "ChebConv")]
+WEIGHTED = [case for case in CASES[SQUARE] if case[0] != "ChebConv"]
 
 
 class Recorder(TorchDispatchMode):
@@ -128,7 +128,7 @@ def test_inputs_of_the_wrong_size_are_named(dgl, name, options):
     graph, feat = bifurdgl.prepare(edges), torch.ones(NODES, width(options))
     with pytest.raises(ValueError, match=f"feat must have {NODES} rows"):
         run(layer, graph, feat[1:])
-    if name != "APPNPConv":
+    if name not in ("APPNPConv", "GINConv"):
         with pytest.raises(ValueError, match="feat must have shape"):
             run(layer, graph, feat[:, 1:])
     if name != "ChebConv":

@@ -39,6 +39,7 @@ LAYERS = [(partial(getattr(nn, name), **options), width(options)) for name, opti
     (partial(nn.PolyStack, 5, 4, share_weight=True, checkpoint=True, dropout=0.3), 5),
     (partial(nn.PolyGNN, 6, 5, 3, 3, dropout=0.2, input_dropout=0.2), 6),
     (Aggregate, 2),
+    (lambda: nn.GINConv(torch.nn.Linear(4, 6), init_eps=0.5, activation=torch.tanh), 4),
 ]
 
 
@@ -212,7 +213,7 @@ def test_every_layer_in_every_mode(dgl):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("tracer", ["jit.trace", *["export"] * NEW_TORCH])
-@pytest.mark.parametrize("index", [0, 3, 4, 6, 8, 9, 12, 14, 16])
+@pytest.mark.parametrize("index", [0, 3, 4, 6, 8, 9, 12, 14, 15, 18, 20, 22])
 def test_a_trace_with_edge_index_as_an_input_serves_other_graphs(tracer, index):
     class Model(torch.nn.Module):
         def forward(self, edges, feat):
@@ -236,7 +237,7 @@ def test_a_trace_with_edge_index_as_an_input_serves_other_graphs(tracer, index):
 
 @pytest.mark.emulator
 @pytest.mark.skipif(not NEW_TORCH, reason="this torch's compiler cannot trace the layers")
-@pytest.mark.parametrize("index", [0, 4, 14])
+@pytest.mark.parametrize("index", [0, 4, 20])
 def test_compiled_code_works_nothing_out_for_the_cuda_kernels(index, monkeypatch):
     """A CUDA graph gets copies of the indices, and may not wait for a new schedule."""
     emulator.load().install(monkeypatch)

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from ..activations import is_plain
-from ..checks import check_int, check_number
 from ..graph import Graph
 from ..ops.aggregate import as_tensor, graph_for
-from ..ops.hop import hop
 from ..ops.normalize import reweighted
-from ..ops.route import as_matrix, run_layers
+from ..ops.route import run_layers
+from ..ops.terms import Terms
 from ..runtime.plan import Settings, Tensors
-from .dropin import as_floating, spared, square_matrix
+from .dropin import as_count, as_factor, as_floating, spared, square_matrix
 
 
 class APPNPConv(nn.Module):
@@ -20,9 +19,9 @@ class APPNPConv(nn.Module):
     In training, each round drops edges of S with probability `edge_drop`.
     """
 
-    def __init__(self, k: int, alpha: float, edge_drop: float = 0.0) -> None:
+    def __init__(self, k: int, alpha: float | Tensor, edge_drop: float = 0.0) -> None:
         super().__init__()
-        self._k, self._alpha = check_int("k", k), check_number("alpha", alpha)
+        self._k, self._alpha = as_count("k", k), as_factor("alpha", alpha)
         self.edge_drop = nn.Dropout(edge_drop)
 
     def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
@@ -34,14 +33,16 @@ class APPNPConv(nn.Module):
         if not k:
             return feat
         feat = spared(feat, matrix)
-        if is_plain(drop, nn.Dropout) and not (drop.training and drop.p):
+        drops = not is_plain(drop, nn.Dropout) or (drop.training and drop.p)
+        if not (drops or isinstance(alpha, Tensor)):
             coeffs = (*[alpha * (1 - alpha) ** j for j in range(k)], (1 - alpha) ** k)
             return run_layers(matrix, Tensors(feat, coeffs=as_tensor(coeffs, feat)), Settings())
-        state = start = as_matrix(feat)
+        state, thinned, step = feat, matrix, Terms(scale=1 - alpha, shift=alpha)
         for _ in range(k):
-            thinned = reweighted(adjacency, matrix, drop(torch.ones_like(matrix.value)))
-            state = hop(thinned, state, 1 - alpha, (start, alpha))
-        return state.view(feat.shape)
+            if drops:
+                thinned = reweighted(adjacency, matrix, drop(torch.ones_like(matrix.value)))
+            state = step.hop(thinned, state, 1.0, own=feat)
+        return state
 
     def extra_repr(self) -> str:
         return f"k={self._k}, alpha={self._alpha}"

@@ -4,16 +4,16 @@ import sys
 import warnings
 import weakref
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..activations import Activation
-from ..checks import check_int, check_number
+from ..checks import check_number
 from ..graph import Adjacency, Graph, Matrix, is_dgl_graph
-from ..ops.hop import Addend, edge_dot, hop
-from ..ops.polynomial import Operator
+from ..ops.aggregate import graph_for
+from ..ops.hop import edge_dot
+from ..ops.terms import Terms
 from ..runtime.modes import (
     as_literal,
     can_read,
@@ -22,8 +22,8 @@ from ..runtime.modes import (
     needs_grad,
 )
 from ..runtime.private import version_of
-from .dropin import as_floating, square_matrix
-from .filter_bank import FilterBank
+from .dropin import as_count, as_floating, fusable_weight, square_matrix
+from .filter_bank import through_linear
 
 LambdaMax = Tensor | Sequence[float] | float | None
 
@@ -43,23 +43,27 @@ class ChebConv(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self._in_feats, self._out_feats, self._k = in_feats, out_feats, check_int("k", k, 1)
+        self._in_feats, self._out_feats, self._k = in_feats, out_feats, as_count("k", k, 1)
         self.activation = activation
         self.linear = nn.Linear(self._k * in_feats, out_feats, bias)
 
     def forward(self, graph: Graph, feat: Tensor, lambda_max: LambdaMax = None) -> Tensor:
         """`feat` is (N, ..., in). `lambda_max` is one λ > 0, or one for each graph of a batch."""
-        feat, bank = as_floating(feat, self), FilterBank(self.linear, self._k - 1, "chebyshev")
-        adjacency = bank.adjacency(graph, feat)
+        feat, linear = as_floating(feat, self), self.linear
+        weight = fusable_weight(linear)
+        adjacency = graph_for(graph, feat, weight, self._k)
         matrix = square_matrix(adjacency, feat, None)
-        lambdas = _checked_lambda(lambda_max, adjacency)
+        lambdas = _checked_lambda(lambda_max, adjacency, feat.shape[-1])
         if isinstance(lambdas, Tensor) and needs_grad(lambdas):
             feat = feat.clone()  # backward reads it, and its owner may go on to write to it
-        operator = _scaled_laplacian(graph, matrix, lambdas)
-        return bank.apply(matrix, operator, feat, self.activation or None)
+        matrix, scale, shift = _scaled_laplacian(graph, matrix, lambdas, feat.dim())
+        terms = Terms(self._k - 1, 0, "chebyshev", scale, shift)
+        return through_linear(matrix, terms, feat, linear, weight, self.activation or None)
 
 
-def _checked_lambda(given: LambdaMax, adjacency: Adjacency) -> Tensor | tuple[float, ...]:
+def _checked_lambda(
+    given: LambdaMax, adjacency: Adjacency, width: int
+) -> Tensor | tuple[float, ...]:
     if given is None:
         if not is_compiling():
             category = getattr(sys.modules.get("dgl.base"), "DGLWarning", UserWarning)
@@ -71,8 +75,10 @@ def _checked_lambda(given: LambdaMax, adjacency: Adjacency) -> Tensor | tuple[fl
         # DGL also takes a list of one-item lists.
         values = [v[0] if isinstance(v, list) and len(v) == 1 else v for v in values]
         return tuple([_in_single_precision(_positive(value)) for value in values])
-    if given.shape[1:] not in ((), (1,)):
-        raise ValueError(f"lambda_max must have shape (B) or (B, 1), got {tuple(given.shape)}")
+    if given.shape[1:] not in ((), (1,), (width,)):
+        raise ValueError(
+            f"lambda_max must have shape (B), (B, 1) or (B, {width}), got {tuple(given.shape)}"
+        )
     if can_read(given):
         # Looking again at a tensor that has not changed would wait for its device.
         known, version = adjacency.cache.get("lambda_max", (lambda: None, None))
@@ -80,7 +86,7 @@ def _checked_lambda(given: LambdaMax, adjacency: Adjacency) -> Tensor | tuple[fl
             for value in given.detach().flatten().cpu().double().numpy():
                 _positive(value)
             adjacency.cache["lambda_max"] = weakref.ref(given), version_of(given)
-    return given.flatten()
+    return given if given.dim() == 2 else given.reshape(-1, 1)
 
 
 def _positive(value: object) -> float:
@@ -97,9 +103,9 @@ def _in_single_precision(value: float) -> float:
 
 
 def _scaled_laplacian(
-    graph: Graph, matrix: Matrix, lambdas: Tensor | tuple[float, ...]
-) -> Operator:
-    """L̃ = (r − 1) I − r S, where r = 2 / λ."""
+    graph: Graph, matrix: Matrix, lambdas: Tensor | tuple[float, ...], axes: int
+) -> tuple[Matrix, Tensor | float, Tensor | float]:
+    """L̃ = −r S + (r − 1) I, where r = 2 / λ, as a matrix, its scale and the shift."""
     count, value = len(lambdas), matrix.value
     if count != 1:
         graphs = graph.batch_size if is_dgl_graph(graph) else 1
@@ -111,32 +117,16 @@ def _scaled_laplacian(
     if isinstance(lambdas, tuple):
         if min(lambdas) == max(lambdas):
             ratio = 2 / lambdas[0]
-            return partial(_shifted_hop, matrix, -ratio, ratio - 1)
-        lambdas = constant(lambdas, value.dtype, value.device)
-    ratios = 2 / lambdas.to(value).unsqueeze(1)
+            return matrix, -ratio, ratio - 1
+        lambdas = constant(lambdas, value.dtype, value.device).unsqueeze(1)
+    ratios = 2 / lambdas.to(value)
     if count == 1:
-        ratios = ratios.expand(matrix.rows, 1)
+        ratios = ratios.expand(matrix.rows, -1)
     else:
         sizes = as_literal(graph.batch_num_nodes()).to(value.device)
         ratios = ratios.repeat_interleave(sizes, 0, output_size=matrix.rows)
+    by_node = ratios[(slice(None), *[None] * (axes - 2))]
+    if ratios.shape[1] != 1:
+        return matrix, -by_node, by_node - 1
     value = value * edge_dot(matrix.pattern, ratios, torch.ones_like(ratios))
-    return partial(_shifted_hop, Matrix(matrix.pattern, value), -1, ratios - 1)
-
-
-def _shifted_hop(
-    matrix: Matrix,
-    factor: float,
-    diagonal: Tensor | float,
-    source: Tensor,
-    scale: float,
-    *addends: Addend,
-) -> Tensor:
-    """A hop with factor · A + diag(diagonal)."""
-    if isinstance(diagonal, Tensor):
-        addends = (*addends, ((diagonal * source).to(source.dtype), scale))
-    elif diagonal:
-        addends = (*addends, (source, scale * diagonal))
-    if len(addends) == 3:
-        (first, first_scale), (second, second_scale), own = addends
-        addends = (first.add(second, alpha=second_scale / first_scale), first_scale), own
-    return hop(matrix, source, float(factor * scale), *addends)
+    return Matrix(matrix.pattern, value), -1.0, by_node - 1

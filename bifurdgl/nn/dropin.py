@@ -1,17 +1,19 @@
 """What the drop-ins for DGL's layers share: DGL's errors, and its choice of matrix."""
 
+import importlib
+import operator
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..activations import is_plain
-from ..checks import check_tensor
-from ..graph import Adjacency, Matrix
+from ..checks import check_int, check_number, check_tensor
+from ..graph import Adjacency, Graph, Matrix, is_dgl_graph
 from ..ops.aggregate import SUBGRAPH_ADVICE
 from ..ops.normalize import normalized
-from ..ops.route import aggregates_first
-from ..runtime.modes import can_read
+from ..runtime.modes import can_read, needs_grad
 from ..runtime.private import assert_in_graph
 
 _NO_IN_EDGES = (
@@ -23,6 +25,32 @@ _NO_IN_EDGES = (
 def dgl_error(message: str) -> Exception:
     """A DGLError for a program that has imported DGL, and so could catch one; else a ValueError."""
     return getattr(sys.modules.get("dgl"), "DGLError", ValueError)(message)
+
+
+def dgl_layer(name: str, *graphs: Graph) -> Any:
+    """DGL's own class, for an aggregator that the kernels lack."""
+    for graph in graphs:
+        if not is_dgl_graph(graph):
+            raise TypeError(
+                f"graph must be a DGLGraph for this aggregator_type of {name}, which runs DGL's "
+                f"code, got {type(graph).__name__}"
+            )
+    return getattr(importlib.import_module("dgl.nn"), name)
+
+
+def as_count(name: str, value: Any, minimum: int = 0) -> int:
+    """An integer in any form that torch's layers take, such as `labels.max() + 1`."""
+    if hasattr(value, "__index__") and "float" not in str(getattr(value, "dtype", "")):
+        value = operator.index(value) + 0
+    return check_int(name, value, minimum)
+
+
+def as_factor(name: str, value: Any) -> Tensor | float:
+    """A tensor, which may be learned or hold one factor for each channel, or else a float."""
+    if isinstance(value, Tensor):
+        return value
+    is_scalar = isinstance(value, bool) or getattr(value, "shape", None) == ()
+    return check_number(name, float(value) if is_scalar else value)
 
 
 class NeedsInEdges(nn.Module):
@@ -46,43 +74,35 @@ class NeedsInEdges(nn.Module):
 
 
 def as_floating(feat: Tensor, layer: nn.Module) -> Tensor:
-    """Whole numbers, such as degrees, in the layer's dtype. DGL's scaling converts them too."""
-    if not isinstance(feat, Tensor) or feat.is_floating_point() or feat.is_complex():
+    """Dense, and whole numbers such as degrees in the layer's dtype, as in DGL's products."""
+    if not isinstance(feat, Tensor):
+        return feat
+    feat = feat if feat.layout == torch.strided else feat.to_dense()
+    if feat.is_floating_point() or feat.is_complex():
         return feat
     parameter = next(layer.parameters(), None)
     return feat.to(torch.get_default_dtype() if parameter is None else parameter.dtype)
 
 
-def spared(
-    feat: Tensor,
-    matrix: Matrix,
-    weight: Tensor | None = None,
-    activation: object = None,
-) -> Tensor:
-    """`feat`, or a copy if backward would read it: DGL's layers let `h += conv(graph, h)` work.
+def spared(feat: Tensor, matrix: Matrix) -> Tensor:
+    """`feat`, or a copy if a hop's backward reads it: DGL's layers let `h += conv(g, h)` work."""
+    return feat.clone() if needs_grad(matrix.value) else feat
 
-    A leaf that is wider than the result is taken for the raw features, and is not worth a copy.
-    """
-    if not torch.is_grad_enabled():
-        return feat
-    if weight is None:
-        is_read = matrix.value.requires_grad or activation is not None
-    elif feat.is_leaf and feat.shape[-1] > weight.shape[-1]:
-        is_read = False
-    else:
-        hops_first = aggregates_first(matrix, feat, weight.shape[-1])
-        is_read = matrix.value.requires_grad or not hops_first
-    return feat.clone() if is_read else feat
+
+def spared_for_product(feat: Tensor, weight: Tensor) -> Tensor:
+    """The same for a product. A leaf that is wider than the result is raw features, and too big."""
+    is_raw = feat.is_leaf and feat.shape[-1] > weight.shape[-1]
+    return feat if is_raw or not torch.is_grad_enabled() else feat.clone()
 
 
 def square_matrix(
     adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None, unweighted_norm: str = "in"
 ) -> Matrix:
-    """S for the layers other than GraphConv. `edge_weight` counts in in- and out-degrees."""
+    """S for the layers that take no block. `edge_weight` counts in in- and out-degrees."""
     if adjacency.kind != "graph":
         raise dgl_error(
-            "graph must have one node set, got a block or a bipartite graph; use GraphConv, or "
-            + SUBGRAPH_ADVICE
+            "graph must have one node set, got a block or a bipartite graph; use GraphConv, "
+            "SAGEConv or GINConv, or " + SUBGRAPH_ADVICE
         )
     if edge_weight is None:
         return normalized(adjacency, unweighted_norm, feat.dtype, feat.device)

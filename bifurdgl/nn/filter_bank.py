@@ -1,52 +1,77 @@
-"""φ(Σₖ pₖ(M) X Wₖ + b): one weight matrix for each term, as TAGConv and ChebConv have it."""
+"""φ(Σₖ pₖ(M) X Wₖ + b), with one weight matrix for each term, which most of the drop-ins are."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..activations import Activation, as_function
-from ..graph import Adjacency, Graph, Matrix
-from ..ops.aggregate import graph_for
-from ..ops.polynomial import Operator, basis_terms, clenshaw
-from ..ops.route import aggregates_first, as_matrix, dense, for_product
-from .dropin import fusable_weight, spared
+from ..graph import Matrix
+from ..ops.aggregate import as_tensor
+from ..ops.bank import run_bank
+from ..ops.polynomial import clenshaw
+from ..ops.route import aggregates_first, dense, for_product, run_layers
+from ..ops.terms import Terms
+from ..runtime.plan import Settings, Tensors
+from .dropin import spared, spared_for_product
 
 
-class FilterBank:
-    """One call's view of a `linear` whose inputs are the `order` + 1 terms side by side."""
+def filter_bank(
+    matrix: Matrix,
+    terms: Terms,
+    feat: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation = None,
+    own: Tensor | None = None,
+) -> Tensor:
+    """`weight`, (terms · in, out), has the Wₖ below each other. It goes first if cheaper."""
+    feat, width = for_product(feat), weight.shape[1]
+    own = None if own is None else own.to(feat.dtype)
+    if isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=True):
+        return run_bank(matrix, terms, spared(feat, matrix), own, weight, bias, activation)
+    feat = spared_for_product(feat, weight)
+    if terms.first < terms.order:
+        return as_function(activation)(_side_by_side(matrix, terms, feat, weight, bias, own))
+    if isinstance(terms.shift, Tensor) or terms.shift or terms.scale != 1:
+        own = None if own is None else dense(own, weight)
+        (out,) = terms.of(matrix, dense(feat, weight), own)
+        return as_function(activation)(out if bias is None else out + bias.to(out.dtype))
+    power = None if terms.order == 1 else as_tensor((0,) * terms.order + (1,), feat)
+    return run_layers(matrix, Tensors(feat, weight, power, bias), Settings(activation=activation))
 
-    def __init__(self, linear: nn.Linear, order: int, basis: str) -> None:
-        self.linear, self.order, self.basis = linear, order, basis
-        self.weight = fusable_weight(linear)
-        self.by_term = None
-        if self.weight is not None:
-            inputs, width = self.weight.shape
-            self.by_term = self.weight.view(order + 1, inputs // (order + 1), width)
 
-    def adjacency(self, graph: Graph, feat: Tensor) -> Adjacency:
-        return graph_for(graph, feat, self.by_term)
+def _side_by_side(
+    matrix: Matrix,
+    terms: Terms,
+    feat: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    own: Tensor | None,
+) -> Tensor:
+    """Every X Wₖ, and then Clenshaw's recurrence. The bias rides on the first, as p₀ = 1."""
+    count, width = terms.order + 1, weight.shape[1]
+    by_term = weight.unflatten(0, (count, feat.shape[-1]))
+    if own is not None or not matrix.pattern.is_square:
+        own = feat[: matrix.rows] if own is None else own
+        parts = dense(own, by_term[0], bias), dense(feat, by_term[1])
+        return terms.hop(matrix, parts[1], 1.0, (parts[0], 1.0))
+    bias = None if bias is None else nn.functional.pad(bias, (0, (count - 1) * width))
+    projected = dense(feat, by_term.transpose(0, 1).flatten(1), bias)
+    addends = [(part, 1.0) for part in projected.unflatten(-1, (count, width)).unbind(-2)]
+    return clenshaw(partial(terms.hop, matrix), addends, terms.basis)
 
-    def apply(
-        self, matrix: Matrix, operator: Operator, feat: Tensor, activation: Activation
-    ) -> Tensor:
-        """`operator` multiplies by M, at the cost of one hop with `matrix`."""
-        feat, by_term = for_product(feat), self.by_term
-        if by_term is not None and not aggregates_first(matrix, feat, by_term.shape[2], ties=True):
-            feat = spared(feat, matrix, by_term)
-            return as_function(activation)(self._projecting_first(operator, feat, by_term))
-        terms = basis_terms(operator, as_matrix(spared(feat, matrix)), self.order, self.basis)
-        if feat.dim() != 2:
-            terms = [term.view(feat.shape) for term in terms]
-        joined = torch.cat(terms, -1)
-        if self.weight is None:
-            return as_function(activation)(self.linear(joined))
-        return dense(joined, self.weight, self.linear.bias, activation)
 
-    def _projecting_first(self, operator: Operator, feat: Tensor, by_term: Tensor) -> Tensor:
-        count, _, width = by_term.shape
-        bias: Tensor | None = self.linear.bias
-        if bias is not None:  # it rides on the first term, as p₀ = 1
-            bias = nn.functional.pad(bias, (0, (count - 1) * width))
-        projected = dense(feat, by_term.transpose(0, 1).flatten(1), bias)
-        parts = projected.unflatten(-1, (count, width)).unbind(-2)
-        out = clenshaw(operator, [(as_matrix(part), 1.0) for part in parts], self.basis)
-        return out if feat.dim() == 2 else out.view(*feat.shape[:-1], width)
+def through_linear(
+    matrix: Matrix,
+    terms: Terms,
+    feat: Tensor,
+    linear: nn.Linear,
+    weight: Tensor | None,
+    activation: Activation,
+) -> Tensor:
+    """`linear` of the terms side by side. Without its `fusable_weight`, it is called."""
+    if weight is not None:
+        return filter_bank(matrix, terms, feat, weight, linear.bias, activation)
+    joined = torch.cat(terms.of(matrix, spared(for_product(feat), matrix)), -1)
+    return as_function(activation)(linear(joined))

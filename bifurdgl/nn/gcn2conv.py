@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ..activations import Activation
-from ..checks import check_int, check_number, check_tensor
+from ..checks import check_tensor
 from ..graph import Graph
 from ..ops.aggregate import graph_for
-from ..ops.hop import hop
-from ..ops.route import as_matrix, dense, for_product
+from ..ops.route import for_product
+from ..ops.terms import Terms
 from ..runtime import native
-from .dropin import NeedsInEdges, as_floating, spared, square_matrix
+from .dropin import NeedsInEdges, as_count, as_factor, as_floating, square_matrix
+from .filter_bank import filter_bank
 
 
 class GCN2Conv(NeedsInEdges):
@@ -26,7 +27,7 @@ class GCN2Conv(NeedsInEdges):
         self,
         in_feats: int,
         layer: int,
-        alpha: float = 0.1,
+        alpha: float | Tensor = 0.1,
         lambda_: float = 1,
         project_initial_features: bool = True,
         allow_zero_in_degree: bool = False,
@@ -34,9 +35,15 @@ class GCN2Conv(NeedsInEdges):
         activation: Activation = None,
     ) -> None:
         super().__init__(allow_zero_in_degree)
-        width = self._in_feats = check_int("in_feats", in_feats)
-        self.alpha = check_number("alpha", alpha)
-        self.beta = math.log(check_number("lambda_", lambda_) / check_int("layer", layer, 1) + 1)
+        width = self._in_feats = as_count("in_feats", in_feats)
+        self.alpha = as_factor("alpha", alpha)
+        strength, depth = float(as_factor("lambda_", lambda_)), float(as_factor("layer", layer))
+        if not depth or strength / depth <= -1:
+            raise ValueError(
+                "layer must count from 1, and lambda_ / layer must be above -1, "
+                f"got {layer} and lambda_={lambda_}"
+            )
+        self.beta = math.log(strength / depth + 1)
         self._project_initial_features = project_initial_features
         self._bias, self._activation = bias, activation
         self.weight1 = nn.Parameter(torch.empty(width, width))
@@ -63,17 +70,12 @@ class GCN2Conv(NeedsInEdges):
         adjacency = graph_for(graph, feat, first)
         self._check_in_degrees(adjacency)
         feat = for_product(feat)
-        matrix, shape = square_matrix(adjacency, feat, edge_weight), feat.shape
-        feat_0 = _fitted(feat_0, feat)
-        rows = as_matrix(spared(feat, matrix))
-        weight = self._with_identity(first)
-        if second is None:
-            mixed = hop(matrix, rows, 1 - alpha, (as_matrix(feat_0), alpha))
-            mixed = mixed if len(shape) == 2 else mixed.view(shape)
-        else:
-            mixed = torch.cat([hop(matrix, rows, 1 - alpha).view(shape), feat_0], -1)
-            weight = torch.cat([weight, alpha * self._with_identity(second)])
-        return dense(mixed, weight, self.bias, self._activation)
+        matrix, feat_0 = square_matrix(adjacency, feat, edge_weight), _fitted(feat_0, feat)
+        weight, terms = self._with_identity(first), Terms(first=1, scale=1 - alpha, shift=alpha)
+        if second is not None:
+            feat_0, terms = alpha * feat_0, Terms(scale=1 - alpha)
+            weight = torch.cat([self._with_identity(second), weight])
+        return filter_bank(matrix, terms, feat, weight, self.bias, self._activation, feat_0)
 
     def _with_identity(self, weight: Tensor) -> Tensor:
         """(1 − β) I + β W, in single precision at least, as 1 − β would swallow a small β W."""

@@ -1,19 +1,20 @@
 """The drop-in for DGL's GraphConv."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 from ..activations import Activation, as_function
-from ..checks import check_int, check_tensor
-from ..graph import Adjacency, Graph, Matrix
+from ..checks import check_tensor
+from ..graph import Graph, Matrix
 from ..ops.aggregate import graph_for
-from ..ops.hop import hop
-from ..ops.normalize import NORMS, normalized, reweighted
-from ..ops.route import as_matrix, dense, run_layers
-from ..runtime.plan import Settings, Tensors
-from .dropin import NeedsInEdges, as_floating, dgl_error, spared
+from ..ops.normalize import NORMS
+from ..ops.route import dense
+from ..ops.terms import Terms
+from .dropin import NeedsInEdges, as_count, as_floating, dgl_error, spared_for_product
+from .filter_bank import filter_bank
+from .messages import add_broadcast, message_matrix, sum_messages
+
+_ONE_HOP = Terms(first=1)
 
 
 class GraphConv(NeedsInEdges):
@@ -36,7 +37,7 @@ class GraphConv(NeedsInEdges):
         super().__init__(allow_zero_in_degree)
         if norm not in NORMS:
             raise dgl_error(f"norm must be one of {', '.join(map(repr, NORMS))}, got {norm!r}")
-        shape = check_int("in_feats", in_feats), check_int("out_feats", out_feats)
+        shape = as_count("in_feats", in_feats), as_count("out_feats", out_feats)
         self._in_feats, self._out_feats = shape
         self._norm, self._activation = norm, activation
         self.weight: Tensor | None
@@ -68,71 +69,46 @@ class GraphConv(NeedsInEdges):
         if weight is None:
             weight = own
         elif own is None:
-            check_tensor("weight", weight, (None, None))
+            check_tensor("weight", weight)
         else:
             raise dgl_error(
                 "weight must be None for a layer that has its own, got an external one; build the "
                 "layer with weight=False, or pass edge weights as edge_weight="
             )
-        adjacency = graph_for(graph, feat, weight)
+        is_matrix = weight is not None and weight.dim() == 2
+        adjacency = graph_for(graph, feat, weight if is_matrix else None)
         self._check_in_degrees(adjacency)
-        matrix = normalized(adjacency, self._norm, feat.dtype, feat.device)
-        if edge_weight is not None:
-            check_tensor("edge_weight", edge_weight, device=feat.device)
-            if edge_weight.shape[:1] != (adjacency.num_edges,):
-                raise dgl_error(
-                    f"edge_weight must have shape ({adjacency.num_edges}, ...), "
-                    f"got {tuple(edge_weight.shape)}"
-                )
-            if edge_weight.dim() > feat.dim() or math.prod(edge_weight.shape[1:]) != 1:
-                return self._by_channel(adjacency, matrix, feat, weight, edge_weight)
-            matrix = reweighted(adjacency, matrix, edge_weight.flatten())
-        if own is None:
-            self._check_bias(feat if weight is None else weight)
-        tensors = Tensors(spared(feat, matrix, weight, self._activation), weight, bias=bias)
-        return run_layers(matrix, tensors, Settings(activation=self._activation))
+        matrix, scales = message_matrix(adjacency, self._norm, feat, edge_weight)
+        if weight is not None and is_matrix and scales is None and _fits(bias, weight):
+            return filter_bank(matrix, _ONE_HOP, feat, weight, bias, self._activation)
+        return as_function(self._activation)(self._in_steps(matrix, scales, feat, weight))
 
-    def _check_bias(self, last: Tensor) -> None:
-        width = last.shape[-1] if last.dim() > 1 else 1
-        if self.bias is not None and width != self._out_feats:
-            raise ValueError(
-                f"feat · weight must have the bias's width {self._out_feats}, got {width}"
-            )
-
-    def _by_channel(
-        self,
-        adjacency: Adjacency,
-        matrix: Matrix,
-        feat: Tensor,
-        weight: Tensor | None,
-        edge_weight: Tensor,
+    def _in_steps(
+        self, matrix: Matrix, scales: Tensor | None, feat: Tensor, weight: Tensor | None
     ) -> Tensor:
         # Which side W is on decides what the channels mean, so cost has no say here.
         if weight is not None and self._in_feats > self._out_feats:
-            feat, weight = dense(spared(feat, matrix, weight), weight), None
-        scales = adjacency.entries(feat.device).take(edge_weight.to(feat.dtype))
-        out = _channel_hop(matrix, feat, scales)
-        if weight is not None:
-            return dense(out, weight, self.bias, self._activation)
-        out = out if self.bias is None else out + self.bias.to(out.dtype)
-        return as_function(self._activation)(out)
+            feat, weight = _product(spared_for_product(feat, weight), weight), None
+        out = sum_messages(matrix, feat, scales)
+        out = out if weight is None else _product(out, weight)
+        return out if self.bias is None else add_broadcast("bias", self.bias.to(out.dtype), out)
 
     def extra_repr(self) -> str:
         return f"in={self._in_feats}, out={self._out_feats}, normalization={self._norm}"
 
 
-def _channel_hop(matrix: Matrix, feat: Tensor, scales: Tensor) -> Tensor:
-    """A · feat with each entry's message times its row of `scales`, broadcast after axis 0."""
-    value, entries = matrix.value, matrix.pattern.entries
-    by_edge, by_row = matrix.pattern.halves()
-    # Both steps are hops, whose sums, unlike a scatter's, come in a fixed order.
-    messages = hop(Matrix(by_edge, value), as_matrix(feat)).view(entries, *feat.shape[1:])
+def _fits(bias: Tensor | None, weight: Tensor) -> bool:
+    return bias is None or bias.shape == weight.shape[1:]
+
+
+def _product(feat: Tensor, weight: Tensor) -> Tensor:
+    """An external weight may also be a vector or a batch of matrices, as `torch.matmul` takes."""
+    if weight.dim() == 2 and feat.dim() > 1 and feat.shape[-1] == weight.shape[0]:
+        return dense(feat, weight)
     try:
-        messages = (messages.movedim(0, -1) * scales.movedim(0, -1)).movedim(-1, 0)
+        return feat @ weight
     except RuntimeError as error:
-        raise dgl_error(
-            f"edge_weight's channels must broadcast with {tuple(feat.shape[1:])}, "
-            f"got {tuple(scales.shape[1:])}"
+        raise ValueError(
+            f"weight must be able to multiply features of shape {tuple(feat.shape)} and dtype "
+            f"{feat.dtype}, got {tuple(weight.shape)} and {weight.dtype}"
         ) from error
-    summed = hop(Matrix(by_row, torch.ones_like(value)), as_matrix(messages))
-    return summed.view(matrix.rows, *messages.shape[1:])

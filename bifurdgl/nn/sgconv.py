@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_int
 from ..graph import Adjacency, Graph
 from ..ops.aggregate import as_tensor, graph_for
 from ..ops.route import dense, run_layers
+from ..ops.terms import Terms
 from ..runtime.modes import autocast_dtype, is_watched, lasting_tensors, needs_single_hops
 from ..runtime.plan import Settings, Tensors
 from ..runtime.private import version_of, without_compiled_call
-from .dropin import NeedsInEdges, as_floating, fusable_weight, spared, square_matrix
+from .dropin import NeedsInEdges, as_count, as_floating, fusable_weight, spared, square_matrix
+from .filter_bank import filter_bank
 
 
 class SGConv(NeedsInEdges):
@@ -36,7 +37,7 @@ class SGConv(NeedsInEdges):
     ) -> None:
         super().__init__(allow_zero_in_degree)
         self.fc = nn.Linear(in_feats, out_feats, bias=bias)
-        self._k, self._cached, self.norm = check_int("k", k), cached, norm
+        self._k, self._cached, self.norm = as_count("k", k), cached, norm
         self._cached_h: Tensor | None = None
         self._cached_for: tuple[list[weakref.ref[Any]], list[object]] = [], []
         self.reset_parameters()
@@ -54,22 +55,17 @@ class SGConv(NeedsInEdges):
         self._check_in_degrees(adjacency)
         if norm is None and weight is not None and not self._cached:
             matrix = square_matrix(adjacency, feat, edge_weight)
-            tensors = Tensors(spared(feat, matrix, weight), weight, self._power(feat), fc.bias)
-            return run_layers(matrix, tensors, Settings())
+            return filter_bank(matrix, Terms(self._k, self._k), feat, weight, fc.bias)
         smooth = self._remembered if self._cached else self._smoothed
         feat = smooth(adjacency, feat, edge_weight)
         if isinstance(norm, nn.Module):  # it may learn, or differ in training, so is never cached
             feat = norm(feat.clone() if feat is self._cached_h else feat)
         return fc(feat) if weight is None else dense(feat, weight, fc.bias)
 
-    def _power(self, feat: Tensor) -> Tensor:
-        return as_tensor((0,) * self._k + (1,), feat)
-
     def _smoothed(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
         matrix = square_matrix(adjacency, feat, edge_weight)
-        feat = run_layers(
-            matrix, Tensors(spared(feat, matrix), None, self._power(feat)), Settings()
-        )
+        power = as_tensor((0,) * self._k + (1,), feat)
+        feat = run_layers(matrix, Tensors(spared(feat, matrix), None, power), Settings())
         return feat if self.norm is None or isinstance(self.norm, nn.Module) else self.norm(feat)
 
     def _remembered(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:

@@ -1,15 +1,13 @@
 """The drop-in for DGL's TAGConv."""
 
-from functools import partial
-
 from torch import Tensor, nn
 
 from ..activations import Activation
-from ..checks import check_int
 from ..graph import Graph
-from ..ops.hop import hop
-from .dropin import as_floating, square_matrix
-from .filter_bank import FilterBank
+from ..ops.aggregate import graph_for
+from ..ops.terms import Terms
+from .dropin import as_count, as_floating, fusable_weight, square_matrix
+from .filter_bank import through_linear
 
 
 class TAGConv(nn.Module):
@@ -27,7 +25,7 @@ class TAGConv(nn.Module):
         activation: Activation = None,
     ) -> None:
         super().__init__()
-        self._in_feats, self._out_feats, self._k = in_feats, out_feats, check_int("k", k)
+        self._in_feats, self._out_feats, self._k = in_feats, out_feats, as_count("k", k)
         self._activation = activation
         self.lin = nn.Linear(in_feats * (self._k + 1), out_feats, bias=bias)
         self.reset_parameters()
@@ -37,6 +35,7 @@ class TAGConv(nn.Module):
 
     def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """`feat` is (N, ..., in), and `edge_weight` (E,) and positive."""
-        feat, bank = as_floating(feat, self), FilterBank(self.lin, self._k, "monomial")
-        matrix = square_matrix(bank.adjacency(graph, feat), feat, edge_weight)
-        return bank.apply(matrix, partial(hop, matrix), feat, self._activation)
+        feat, linear = as_floating(feat, self), self.lin
+        weight = fusable_weight(linear)
+        matrix = square_matrix(graph_for(graph, feat, weight, self._k + 1), feat, edge_weight)
+        return through_linear(matrix, Terms(self._k), feat, linear, weight, self._activation)

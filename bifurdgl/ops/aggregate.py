@@ -97,17 +97,19 @@ def checked_coeffs(coeffs: Tensor | Sequence[float], device: torch.device) -> Co
     return checked
 
 
-def graph_for(graph: Graph, feat: Tensor, weight: Tensor | None = None) -> Adjacency:
-    """The graph's Adjacency, once `feat` is known to fit both it and `weight` (..., in, out)."""
+def graph_for(
+    graph: Graph, feat: Tensor, weight: Tensor | None = None, terms: int = 1
+) -> Adjacency:
+    """The graph's Adjacency, once `feat` fits it and `weight` (..., terms · in, out)."""
     check_tensor("feat", feat, device=None if weight is None else weight.device)
     if not (feat.is_cpu or feat.is_cuda):
         raise ValueError(f"feat must be on a cpu or cuda device, got {feat.device}")
     if feat.dim() == 0:
         raise ValueError("feat must have one row for each node, got a scalar")
     if weight is not None:
-        if feat.dim() < 2 or feat.shape[-1] != weight.shape[-2]:
+        if feat.dim() < 2 or feat.shape[-1] * terms != weight.shape[-2]:
             raise ValueError(
-                f"feat must have shape (N, ..., {weight.shape[-2]}), got {tuple(feat.shape)}"
+                f"feat must have shape (N, ..., {weight.shape[-2] // terms}), got {tuple(feat.shape)}"
             )
         if weight.dtype != feat.dtype and weight.dtype not in (
             native.real_dtype(feat.dtype),

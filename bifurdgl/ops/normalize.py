@@ -19,6 +19,8 @@ NORMS = ("both", "right", "left", "none")
 # The powers of the destination's and the source's degree that divide an edge.
 # "in" is "both" with in-degrees on either side, as DGL's SGConv, TAGConv and others have it.
 _POWERS = {"both": (0.5, 0.5), "right": (1, 0), "left": (0, 1), "none": (0, 0), "in": (0.5, 0.5)}
+# This one counts a loop at each destination in its degree, as SAGEConv's "gcn" has it.
+_POWERS["looped"] = 1, 0
 
 
 def prepare(
@@ -100,11 +102,21 @@ def reweighted(adjacency: Adjacency, matrix: Matrix, factors: Tensor) -> Matrix:
     return Matrix(matrix.pattern, matrix.value * by_entry)
 
 
+def in_degrees(adjacency: Adjacency, feat: Tensor) -> Tensor:
+    """Each destination's degree as `normalized` counts it, in the dtype of `feat`'s sums."""
+    real = native.real_dtype(feat.dtype)
+    if adjacency.weight is None:
+        return adjacency.entries(feat.device).pattern.rowptr.diff().to(real)
+    matrix = weighted(adjacency, real, feat.device, None)
+    sizes = Matrix(matrix.pattern, matrix.value.abs())
+    return hop(sizes, sizes.value.new_ones((matrix.cols, 1))).squeeze(1)
+
+
 def _constant(adjacency: Adjacency, norm: str, real: torch.dtype, device: torch.device) -> Matrix:
     pattern = adjacency.entries(device).pattern
     if norm == "in" and not pattern.is_square:
         raise ValueError(f"norm 'in' needs one node set, got {pattern.cols} and {pattern.rows}")
-    if adjacency.weight is not None or device.type != "cpu":
+    if adjacency.weight is not None or device.type != "cpu" or norm == "looped":
         value = _by_weighted_degrees(adjacency, norm, real, device, None).value
         return Matrix(pattern, value, is_constant=True)
     (of_row, of_column), transpose = _POWERS[norm], pattern.transpose
@@ -154,7 +166,7 @@ def _by_weighted_degrees(
             return weight.new_ones((pattern.cols if of_sources else pattern.rows, 1))
         by_node = sizes.transposed() if of_sources else sizes
         degree = hop(by_node, weight.new_ones((by_node.cols, 1)))
-        degree = torch.where(degree == 0, 1, degree)
+        degree = degree + 1 if norm == "looped" else torch.where(degree == 0, 1, degree)
         return degree if power == 1 else degree.sqrt()
 
     of_row, of_column = _POWERS[norm]

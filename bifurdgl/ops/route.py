@@ -68,8 +68,8 @@ def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
         return False
     if settings.layers > 1:
         return True
-    if matrix is None:
-        return not _is_for_blas(feat, weight)
+    if matrix is None:  # on a GPU, torch's product always wins
+        return not (native.runs_cuda(feat.device) or is_for_blas(feat, *weight.shape[-2:]))
     return not aggregates_first(matrix, feat, weight.shape[-1], tensors.coeffs)
 
 
@@ -99,10 +99,10 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
     return out.view(out.shape[0], *feat.shape[1:])
 
 
-def _is_for_blas(feat: Tensor, weight: Tensor) -> bool:
-    """Torch's product wins on a GPU, and without AVX-512 on a weight far beyond the cache."""
-    is_large = feat.dtype.itemsize > 2 and min(weight.shape[-2:]) >= 512
-    return native.runs_cuda(feat.device) or (is_large and native.instruction_set != "avx512")
+def is_for_blas(feat: Tensor, in_width: int, width: int) -> bool:
+    """Without AVX-512, torch's product wins on a weight far beyond the cache."""
+    is_large = feat.dtype.itemsize > 2 and min(in_width, width) >= 512
+    return is_large and native.instruction_set != "avx512"
 
 
 def aggregates_first(

@@ -46,7 +46,7 @@ struct Shape {
   }
   template <class T>
   ScratchLayout<Real<T>> layout() const {
-    return {matrix.rows, in_width, width, has_weight};
+    return {std::max(matrix.rows, matrix.cols), in_width, width, has_weight};
   }
 };
 

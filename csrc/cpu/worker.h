@@ -49,15 +49,16 @@ class Worker {
         positions(reinterpret_cast<uint32_t*>(bias_tile + layout.tile)),
         packed(bias_tile + 2 * layout.tile) {}
 
-  void operator()(const ForwardHop<T>& hop) {
+  // `next` takes each tile of the result at once. It gathers nothing, and only it may have a bias.
+  void operator()(const ForwardHop<T>& hop, const ForwardHop<T>* next = nullptr) {
     if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const Range mine = share(hop.sum, hop.weight ? out_width : 0);
     Right<R> weight{};
     if (hop.weight) weight = pack<false>(hop.weight, width, out_width, packed);
-    if (hop.bias) {
+    if (const ForwardHop<T>& last = next ? *next : hop; last.bias) {
       for (int64_t row = 0; row < tile_rows(mine); ++row) {
-        write_tile(hop.bias, nullptr, width, bias_tile + row * width);
+        write_tile(last.bias, nullptr, last.sum.width, bias_tile + row * last.sum.width);
       }
     }
     const bool only_multiplies = hop.weight && is_copy(hop.sum) && !hop.bias && !hop.pre &&
@@ -68,16 +69,13 @@ class Worker {
       if (only_multiplies) {
         x = reinterpret_cast<const R*>(hop.sum.added[0].data) + row * width;
       } else {
-        const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
-        with_activation(hop.f.activation, [&](auto activation) {
-          forward_tile<activation>(hop, {row * width, rows * width}, mask,
-                                   hop.bias ? bias_tile : nullptr, tile);
-        });
+        activate_rows(hop, row, rows);
       }
       if (hop.weight)
         project(x, weight, rows, width, out_width, nullptr, hop.out + row * out_width,
                 upcoming(hop.pre ? hop.pre : hop.sum.added[0].data, width, hop.out, out_width,
                          row + rows));
+      if (next) activate_rows(*next, row, rows);
     });
     finish_hop();
   }
@@ -134,6 +132,15 @@ class Worker {
   }
 
  private:
+  void activate_rows(const ForwardHop<T>& hop, int64_t row, int64_t rows) {
+    const int64_t width = hop.sum.width;
+    const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
+    with_activation(hop.f.activation, [&](auto activation) {
+      forward_tile<activation>(hop, {row * width, rows * width}, mask,
+                               hop.bias ? bias_tile : nullptr, tile);
+    });
+  }
+
   void finish_hop() {
     ++hops;
     if (team.thread == 0) interruption.poll(hops);

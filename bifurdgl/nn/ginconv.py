@@ -1,0 +1,82 @@
+"""The drop-in for DGL's GINConv."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ..activations import Activation, as_function
+from ..graph import Graph
+from ..ops.aggregate import Features, graph_for
+from ..ops.route import run_layers
+from ..ops.terms import Terms
+from ..runtime.modes import can_read, needs_grad, needs_single_hops
+from ..runtime.plan import Settings, Tensors
+from .dropin import dgl_layer, fusable_weight, spared
+from .filter_bank import filter_bank
+from .messages import add_broadcast, destinations, message_matrix, split_pair, sum_messages
+
+_NORMS = {"sum": "none", "mean": "right"}
+
+
+class GINConv(nn.Module):
+    """φ(apply_func((1 + ε) X + the sum or mean of the in-neighbours' X)).
+
+    Holds `eps` (1,), which is a buffer unless `learn_eps`. "max" runs DGL's code.
+    """
+
+    eps: Tensor
+
+    def __init__(
+        self,
+        apply_func: Callable[[Tensor], Tensor] | None = None,
+        aggregator_type: str = "sum",
+        init_eps: float = 0,
+        learn_eps: bool = False,
+        activation: Activation = None,
+    ) -> None:
+        super().__init__()
+        if aggregator_type not in (*_NORMS, "max"):
+            raise KeyError(f"aggregator_type must be sum, mean or max, got {aggregator_type!r}")
+        self.apply_func, self.activation = apply_func, activation
+        self._aggregator_type = aggregator_type
+        eps = torch.tensor([float(init_eps)], dtype=torch.float32)
+        if learn_eps:
+            self.eps = nn.Parameter(eps)
+        else:
+            self.register_buffer("eps", eps)
+
+    def forward(self, graph: Graph, feat: Features, edge_weight: Tensor | None = None) -> Tensor:
+        """`feat` is (sources, ...), or a pair of that and the destinations' features.
+
+        `edge_weight`, (E,) or one for each channel, multiplies the messages but not their count.
+        """
+        if self._aggregator_type not in _NORMS:
+            return dgl_layer("GINConv", graph).forward(self, graph, feat, edge_weight)
+        (feat, own), function, gain = split_pair(feat, self), self.apply_func, 1 + self.eps
+        if isinstance(feat, Tensor):
+            dtype = torch.promote_types(feat.dtype, gain.dtype)
+            feat = feat.to(dtype if own is None else torch.promote_types(dtype, own.dtype))
+        is_plain = own is None or own.shape[1:] == getattr(feat, "shape", ())[1:]
+        weight = fusable_weight(function) if isinstance(function, nn.Linear) else None
+        if not (is_plain and getattr(edge_weight, "ndim", 1) == 1):
+            weight = None  # broadcasting may yet change the width
+        adjacency = graph_for(graph, feat, weight)
+        own = destinations(adjacency, feat, None if own is None else own.to(feat.dtype))
+        matrix, scales = message_matrix(adjacency, _NORMS[self._aggregator_type], feat, edge_weight)
+        # Reading a number on a GPU would wait for it.
+        is_number = gain.is_cpu and can_read(gain) and not (needs_grad(gain) or needs_single_hops())
+        terms = Terms(first=1, shift=float(gain) if is_number else gain)
+        if needs_grad(gain):
+            feat = feat.clone()  # backward reads it, and its owner may go on to write to it
+        if weight is not None and isinstance(function, nn.Linear):
+            return filter_bank(matrix, terms, feat, weight, function.bias, self.activation, own)
+        if scales is not None or not is_plain:
+            kept = gain * (feat[: matrix.rows] if own is None else own)
+            out = add_broadcast("the destinations' feat", kept, sum_messages(matrix, feat, scales))
+        elif own is None and matrix.pattern.is_square:
+            coeffs = nn.functional.pad(gain, (0, 1), value=1.0)
+            out = run_layers(matrix, Tensors(spared(feat, matrix), None, coeffs), Settings())
+        else:
+            (out,) = terms.of(matrix, spared(feat, matrix), own)
+        return as_function(self.activation)(out if function is None else function(out))
