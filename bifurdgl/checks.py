@@ -54,6 +54,15 @@ def check_tensor(
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(tensor.shape)}")
 
 
+def checked_array(
+    name: str, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A tensor that must be exactly so, made contiguous for a kernel."""
+    if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
+        check_tensor(name, tensor, shape, (dtype,), device)
+    return tensor.contiguous()
+
+
 def _has_shape(actual: torch.Size, expected: tuple[int | None, ...]) -> bool:
     if len(actual) != len(expected):
         return False

@@ -23,7 +23,10 @@ inline int64_t backward_work_buffers(int64_t order, bool with_value_grad) {
   return (order < 3 ? 2 : 3) + (with_value_grad ? order - 1 : 0);
 }
 // A Bank's are as wide as the wider of its input and its output.
-inline int bank_work_buffers(int64_t order) { return order < 2 ? 3 : 4; }
+inline int bank_work_buffers(int64_t order, int64_t first, bool backward) {
+  if (backward) return order < 2 ? 3 : 4;
+  return first == 0 ? 1 : order < 2 ? 0 : 3;
+}
 
 // Typed access to a Stack.
 template <class T>
@@ -108,6 +111,32 @@ void schedule(const EdgeDotCall& call, Run&& run) {
   run(hop);
 }
 
+// The hop that takes the output's gradient back through the last activation, and does no more.
+template <class T>
+struct PullBack : BackwardHop<T> {
+  bool is_read_again = true;  // after the next hop
+
+  PullBack(const Layers<T>& s, int64_t rows, const T* grad, T* result) {
+    this->sum.matrix.rows = this->sum.matrix.cols = rows;
+    this->sum.width = this->out_width = s.width;
+    this->sum.added[0].data = grad;
+    this->input = s.buffer(s.pre, s.layers - 1);
+    this->f = s.nonlinearity(s.layers - 1);
+    this->out = result;
+  }
+};
+
+// Runs `before`, and then `hop`, whose sum is that one's result. A backend may take both at once.
+template <class T, class Run>
+void in_turn(Run& run, const PullBack<T>& before, const BackwardHop<T>& hop) {
+  if constexpr (std::is_invocable_v<Run&, const BackwardHop<T>&, const PullBack<T>*>) {
+    run(hop, &before);
+  } else {
+    run(before);
+    run(hop);
+  }
+}
+
 // Runs `hop`, and then `next`, which has no weight and gathers nothing. A backend may take both, to
 // finish each tile while it is in cache.
 template <class T, class Run>
@@ -167,7 +196,7 @@ void schedule_bank(const ForwardCall& call, Run& run) {
   const Recurrence recurrence{s.basis};
   const T* const feat = static_cast<const T*>(s.feat);
   const T* const own = s.bank.own ? static_cast<const T*>(s.bank.own) : feat;
-  T *const out = static_cast<T*>(call.out), *const total = s.spare(0);
+  T *const out = static_cast<T*>(call.out), *const total = static_cast<T*>(s.work);
   const auto earlier = [&](int64_t k) { return k == 0 ? own : s.term(k); };
   for (int64_t k = s.bank.first > 0; k <= s.order; ++k) {
     auto hop = s.template by_row<ForwardHop<T>>(s.in_width, own);
@@ -210,14 +239,10 @@ void schedule_bank(const BackwardCall& call, Run& run) {
   T* const own_grad = s.bank.own ? static_cast<T*>(call.own_grad) : feat_grad;
   const auto partial = [&](int64_t k) { return s.spare(1 + k % 3); };
 
-  const T* g = static_cast<const T*>(call.out_grad);
-  if (const Nonlinearity f = s.nonlinearity(0); !f.is_identity()) {
-    auto hop = s.template by_row<BackwardHop<T>>(s.width, g);
-    hop.input = static_cast<const T*>(s.pre);
-    hop.f = f;
-    g = hop.out = s.spare(0);
-    run(hop);
-  }
+  PullBack<T> pull_back(s, s.rows, static_cast<const T*>(call.out_grad), s.spare(0));
+  pull_back.is_read_again = s.bank.first < s.order;
+  const bool linear = pull_back.f.is_identity();
+  const T* const g = linear ? pull_back.sum.added[0].data : pull_back.out;
   for (int64_t k = s.order; k >= 0; --k) {
     const bool wanted = own_grad || (k > 0 && feat_grad);
     Term<T> aligned[3];
@@ -234,7 +259,9 @@ void schedule_bank(const BackwardCall& call, Run& run) {
         hop.carried[0] = {g, {0}};
         hop.bias_grad = static_cast<R*>(call.bias_grad);
       }
-      if (hop.out || hop.weight_grad || hop.bias_grad) run(hop);
+      if (hop.out || hop.weight_grad || hop.bias_grad) {
+        linear || k < s.order ? run(hop) : in_turn(run, pull_back, hop);
+      }
     }
     if (k == s.order || !(own_grad || feat_grad)) continue;
 
@@ -324,12 +351,9 @@ void schedule(const BackwardCall& call, Run&& run) {
   };
 
   const T* g = static_cast<const T*>(call.out_grad);
-  if (const Nonlinearity f = s.nonlinearity(s.layers - 1); !f.is_identity()) {
-    auto hop = s.template blank<BackwardHop<T>>();
-    hop.sum.added[0].data = g;
-    hop.input = s.buffer(s.pre, s.layers - 1);
-    hop.f = f;
-    g = hop.out = next_buffer();
+  if (!s.nonlinearity(s.layers - 1).is_identity()) {
+    const PullBack<T> hop(s, s.matrix.rows, g, next_buffer());
+    g = hop.out;
     run(hop);
   }
   for (int64_t layer = s.layers - 1; layer >= 0; --layer) {

@@ -10,7 +10,7 @@ from ..ops.normalize import reweighted
 from ..ops.route import run_layers
 from ..ops.terms import Terms
 from ..runtime.plan import Settings, Tensors
-from .dropin import as_count, as_factor, as_floating, spared, square_matrix
+from .dropin import as_count, as_factor, as_floating, spared, square_matrix, widened
 
 
 class APPNPConv(nn.Module):
@@ -26,12 +26,13 @@ class APPNPConv(nn.Module):
 
     def forward(self, graph: Graph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """`feat` is (N, ...), and `edge_weight` (E,) and positive."""
-        feat = as_floating(feat, self)
-        adjacency = graph_for(graph, feat)
-        matrix = square_matrix(adjacency, feat, edge_weight, "both")
         k, alpha, drop = self._k, self._alpha, self.edge_drop
         if not k:
             return feat
+        feat = as_floating(feat, self)
+        feat = widened(feat, alpha, alpha if isinstance(alpha, Tensor) and alpha.dim() else None)
+        adjacency = graph_for(graph, feat)
+        matrix = square_matrix(adjacency, feat, edge_weight, "both")
         feat = spared(feat, matrix)
         drops = not is_plain(drop, nn.Dropout) or (drop.training and drop.p)
         if not (drops or isinstance(alpha, Tensor)):

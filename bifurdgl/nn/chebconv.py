@@ -22,7 +22,7 @@ from ..runtime.modes import (
     needs_grad,
 )
 from ..runtime.private import version_of
-from .dropin import as_count, as_floating, fusable_weight, square_matrix
+from .dropin import as_count, as_floating, fusable_weight, square_matrix, widened
 from .filter_bank import through_linear
 
 LambdaMax = Tensor | Sequence[float] | float | None
@@ -51,6 +51,7 @@ class ChebConv(nn.Module):
         """`feat` is (N, ..., in). `lambda_max` is one λ > 0, or one for each graph of a batch."""
         feat, linear = as_floating(feat, self), self.linear
         weight = fusable_weight(linear)
+        feat = widened(feat, lambda_max, weight)
         adjacency = graph_for(graph, feat, weight, self._k)
         matrix = square_matrix(adjacency, feat, None)
         lambdas = _checked_lambda(lambda_max, adjacency, feat.shape[-1])

@@ -84,6 +84,14 @@ def as_floating(feat: Tensor, layer: nn.Module) -> Tensor:
     return feat.to(torch.get_default_dtype() if parameter is None else parameter.dtype)
 
 
+def widened(feat: Tensor, partner: object, weight: Tensor | None) -> Tensor:
+    """`feat` in the weight's dtype, if DGL's sum of it and `partner` would have that."""
+    if weight is None or not (isinstance(feat, Tensor) and isinstance(partner, Tensor)):
+        return feat
+    reaches = feat.dtype != weight.dtype == torch.promote_types(feat.dtype, partner.dtype)
+    return feat.to(weight.dtype) if reaches else feat
+
+
 def spared(feat: Tensor, matrix: Matrix) -> Tensor:
     """`feat`, or a copy if a hop's backward reads it: DGL's layers let `h += conv(g, h)` work."""
     return feat.clone() if needs_grad(matrix.value) else feat

@@ -27,7 +27,7 @@ def filter_bank(
 ) -> Tensor:
     """`weight`, (terms · in, out), has the Wₖ below each other. It goes first if cheaper."""
     feat, width = for_product(feat), weight.shape[1]
-    own = None if own is None else own.to(feat.dtype)
+    own = own if own is None or own.dtype == feat.dtype else own.to(feat.dtype)
     if isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=True):
         return run_bank(matrix, terms, spared(feat, matrix), own, weight, bias, activation)
     feat = spared_for_product(feat, weight)

@@ -12,7 +12,7 @@ from ..ops.aggregate import graph_for
 from ..ops.route import for_product
 from ..ops.terms import Terms
 from ..runtime import native
-from .dropin import NeedsInEdges, as_count, as_factor, as_floating, square_matrix
+from .dropin import NeedsInEdges, as_count, as_factor, as_floating, square_matrix, widened
 from .filter_bank import filter_bank
 
 
@@ -67,6 +67,7 @@ class GCN2Conv(NeedsInEdges):
         """`feat` and the first N rows of `feat_0` are (N, ..., in); `edge_weight` is (E,), > 0."""
         first, second, alpha = self.weight1, self.weight2, self.alpha
         feat, feat_0 = as_floating(feat, self), as_floating(feat_0, self)
+        feat = widened(widened(feat, feat_0, first), alpha, first)
         adjacency = graph_for(graph, feat, first)
         self._check_in_degrees(adjacency)
         feat = for_product(feat)

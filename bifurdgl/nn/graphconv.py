@@ -87,11 +87,14 @@ class GraphConv(NeedsInEdges):
         self, matrix: Matrix, scales: Tensor | None, feat: Tensor, weight: Tensor | None
     ) -> Tensor:
         # Which side W is on decides what the channels mean, so cost has no say here.
-        if weight is not None and self._in_feats > self._out_feats:
-            feat, weight = _product(spared_for_product(feat, weight), weight), None
+        early = self._in_feats > self._out_feats
+        if weight is not None and early:
+            feat = _product(spared_for_product(feat, weight), weight)
         out = sum_messages(matrix, feat, scales)
-        out = out if weight is None else _product(out, weight)
-        return out if self.bias is None else add_broadcast("bias", self.bias.to(out.dtype), out)
+        out = _product(out, weight) if weight is not None and not early else out
+        if self.bias is None:
+            return out
+        return add_broadcast("bias", self.bias if weight is None else self.bias.to(out.dtype), out)
 
     def extra_repr(self) -> str:
         return f"in={self._in_feats}, out={self._out_feats}, normalization={self._norm}"

@@ -11,7 +11,7 @@ from ..graph import Graph, Matrix
 from ..ops.aggregate import Features, graph_for
 from ..ops.normalize import in_degrees
 from ..ops.terms import Terms
-from .dropin import as_count, dgl_error, dgl_layer, fusable_weight
+from .dropin import as_count, dgl_error, dgl_layer, fusable_weight, widened
 from .filter_bank import filter_bank
 from .messages import add_broadcast, destinations, message_matrix, split_pair, sum_messages
 
@@ -77,8 +77,10 @@ class SAGEConv(nn.Module):
         if not is_plain(drop, nn.Dropout) or (drop.training and drop.p):
             feat, own = drop(feat), None if own is None else drop(own)
         weight = fusable_weight(self.fc_neigh)
+        feat = widened(feat, own, weight)
         adjacency = graph_for(graph, feat, weight)
         own = destinations(adjacency, feat, own)
+        own = None if own is None else widened(own, feat, weight)
         matrix, scales = message_matrix(adjacency, _NORMS[self._aggre_type], feat, edge_weight)
         share = None
         if self._aggre_type == "gcn":

@@ -53,7 +53,7 @@ class SGConv(NeedsInEdges):
         weight = fusable_weight(fc)
         adjacency = graph_for(graph, feat, weight if norm is None else None)
         self._check_in_degrees(adjacency)
-        if norm is None and weight is not None and not self._cached:
+        if norm is None and weight is not None and self._k and not self._cached:
             matrix = square_matrix(adjacency, feat, edge_weight)
             return filter_bank(matrix, Terms(self._k, self._k), feat, weight, fc.bias)
         smooth = self._remembered if self._cached else self._smoothed
@@ -63,9 +63,12 @@ class SGConv(NeedsInEdges):
         return fc(feat) if weight is None else dense(feat, weight, fc.bias)
 
     def _smoothed(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
-        matrix = square_matrix(adjacency, feat, edge_weight)
-        power = as_tensor((0,) * self._k + (1,), feat)
-        feat = run_layers(matrix, Tensors(spared(feat, matrix), None, power), Settings())
+        if self._k:
+            matrix = square_matrix(adjacency, feat, edge_weight)
+            power = as_tensor((0,) * self._k + (1,), feat)
+            feat = run_layers(matrix, Tensors(spared(feat, matrix), None, power), Settings())
+        else:
+            feat = feat.clone()
         return feat if self.norm is None or isinstance(self.norm, nn.Module) else self.norm(feat)
 
     def _remembered(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:

@@ -1,13 +1,14 @@
 """φ(Σₖ Tₖ Wₖ + b), aggregating first: a `Bank` of csrc/calls.h, or single hops and a product."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..activations import Activation, as_function, fused_name
-from ..checks import check_tensor
+from ..checks import check_tensor, checked_array
 from ..graph import Matrix
 from ..runtime import native, workspace
 from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad, needs_single_hops
@@ -24,10 +25,9 @@ def run_bank(
     bias: Tensor | None,
     activation: Activation,
 ) -> Tensor:
-    """`weight`, (terms · in, out), has the Wₖ below each other.
+    """`weight`, (terms · in, out), has the Wₖ below each other, and `feat` fits the matrix.
 
-    The caller has checked that all fit together. Backward reads neither `feat` nor `own`, unless
-    the matrix or `terms` is learned.
+    Backward reads neither `feat` nor `own`, unless the matrix or `terms` is learned.
     """
     if isinstance(terms.shift, Tensor) and terms.first == terms.order == 1:
         own = (terms.shift * (feat[: matrix.rows] if own is None else own)).to(feat.dtype)
@@ -40,13 +40,17 @@ def run_bank(
         each = terms.of(matrix, feat, own)
         joined = each[0] if len(each) == 1 and terms.order else torch.cat(each, -1)
         return dense(joined, weight, bias, activation)
-    name, real = fused_name(activation), native.real_dtype(feat.dtype)
-    weight = weight.to(real).contiguous()
-    bias = None if bias is None else bias.to(real).contiguous()
+    name = fused_name(activation)
+    described = weight.shape, weight.device, None if bias is None else (bias.shape, bias.device)
+    plan = _plan(terms, name or "none", feat.shape[1], feat.dtype, feat.device, *described)
+    if own is not None:
+        shape = matrix.rows, plan.in_width
+        check_tensor("the destinations' feat", own, shape, (feat.dtype,), feat.device)
+    weight, bias = plan.parameter(weight), None if bias is None else plan.parameter(bias)
     if needs_grad(feat, own, weight, bias):
-        out = _apply(matrix, terms, name or "none", value, feat, own, weight, bias)[0]
+        out = _apply(plan, matrix, value, feat, own, weight, bias)[0]
     else:
-        out = _forward(matrix, terms, name or "none", feat, own, weight, bias, False)[0]
+        out = plan.forward(matrix, feat, own, weight, bias, False)[0]
     return out if name else as_function(activation)(out)
 
 
@@ -63,118 +67,159 @@ def _fuses(matrix: Matrix, terms: Terms, feat: Tensor, weight: Tensor) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _calls(
-    terms: Terms, activation: str, dtype: torch.dtype, in_width: int, width: int
-) -> tuple[Any, Any, int]:
-    """The forward and the backward call, and the bytes of work that they need for each row."""
-    stack = {
-        "dtype": native.DTYPES[dtype],
-        "basis": native.BASES[terms.basis],
-        "activation": native.ACTIVATIONS[activation],
-        "bank": {"first": terms.first, "scale": terms.scale, "shift": terms.shift},
-    }
-    stack |= {"layers": 1, "order": terms.order, "in_width": in_width, "width": width}
-    extension = native.extension
-    work = extension.bank_work_buffers(terms.order) * max(in_width, width) * dtype.itemsize
-    return extension.ForwardCall(stack=stack), extension.BackwardCall(stack=stack), work
+class _Plan:
+    """The checked calls for one set of settings, widths and dtypes, on a graph of any size."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        activation: str,
+        in_width: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        weight_shape: torch.Size,
+        weight_device: torch.device,
+        bias: tuple[torch.Size, torch.device] | None,
+    ) -> None:
+        self.terms, self.activation, self.dtype, self.device = terms, activation, dtype, device
+        self.in_width, self.width, self.real = in_width, weight_shape[1], native.real_dtype(dtype)
+        self.count = terms.order - terms.first + 1
+        self.weight_shape = self.count * in_width, self.width
+        for name, given, shape in (
+            ("weight", (weight_shape, weight_device), self.weight_shape),
+            ("bias", bias, (self.width,)),
+        ):
+            if given not in (None, (shape, device)):
+                raise ValueError(f"{name} must have shape {shape} on {device}, got {given}")
+        stack = {
+            "dtype": native.DTYPES[dtype],
+            "basis": native.BASES[terms.basis],
+            "activation": native.ACTIVATIONS[activation],
+            "bank": {"first": terms.first, "scale": terms.scale, "shift": terms.shift},
+        }
+        stack |= {"layers": 1, "order": terms.order, "in_width": in_width, "width": self.width}
+        self._forward = native.extension.ForwardCall(stack=stack)
+        self._backward = native.extension.BackwardCall(stack=stack)
+        row_bytes = max(in_width, self.width) * dtype.itemsize
+        self._forward_work, self._backward_work = (
+            native.extension.bank_work_buffers(terms.order, terms.first, backward) * row_bytes
+            for backward in (False, True)
+        )
+
+    def parameter(self, tensor: Tensor) -> Tensor:
+        return (tensor if tensor.dtype == self.real else tensor.to(self.real)).contiguous()
+
+    def _saved_sizes(self, rows: int, saves: bool = True) -> tuple[int, int]:
+        """How many numbers the terms have, and after them the activation's input."""
+        has_pre = saves and self.activation != "none"
+        return self.count * rows * self.in_width, has_pre * rows * self.width
+
+    def terms_in(self, saved: Tensor, rows: int) -> Tensor:
+        return saved[: self._saved_sizes(rows)[0]].view(self.count, rows, self.in_width)
+
+    def forward(
+        self,
+        matrix: Matrix,
+        feat: Tensor,
+        own: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        saves: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and in one buffer the terms and what else backward needs, if it `saves`."""
+        matrix.check_fits(feat)
+        rows, device = matrix.rows, self.device
+        terms, pre = self._saved_sizes(rows, saves)
+        saved = workspace.empty((terms + pre,), self.dtype, device)
+        stack = {
+            "matrix": matrix.fields(),
+            "feat": feat.contiguous(),
+            "weight": weight,
+            "bias": bias,
+            "pre": saved.data_ptr() + terms * self.dtype.itemsize if pre else None,
+            "work": self._forward_work and workspace.borrow(device, self._forward_work * rows),
+            "bank": {"terms": saved, "own": None if own is None else own.contiguous()},
+        }
+        out = feat.new_empty((rows, self.width))
+        native.entry("forward", device)(self._forward, {"stack": stack, "out": out})
+        return out, saved
+
+    def backward(
+        self,
+        matrix: Matrix,
+        has_own: bool,
+        saved: Tensor,
+        weight: Tensor,
+        out_grad: Tensor,
+        wanted: tuple[bool, ...],
+    ) -> Iterable[Tensor | None]:
+        """The `wanted` gradients, of `feat`, `own`, `weight` and `bias`."""
+        rows, device, in_width = matrix.rows, self.device, self.in_width
+        terms, pre = self._saved_sizes(rows)
+        # A hook may have changed what was saved.
+        saved = checked_array("saved", saved, (terms + pre,), self.dtype, device)
+        weight = checked_array("weight", weight, self.weight_shape, self.real, device)
+        transposed: dict[str, Any] = {"rows": matrix.cols, "cols": rows}
+        if wanted[0]:
+            matrix.check_fits(out_grad)
+            transposed = matrix.transposed().fields()
+        stack = {
+            "matrix": transposed,
+            "weight": weight,
+            "pre": saved.data_ptr() + terms * self.dtype.itemsize if pre else None,
+            "work": workspace.borrow(device, self._backward_work * rows),
+            # Backward only asks whether `own` has an address.
+            "bank": {"terms": saved, "own": saved if has_own else None},
+        }
+        grads = {
+            "feat_grad": saved.new_empty((matrix.cols, in_width)) if wanted[0] else None,
+            "own_grad": saved.new_empty((rows, in_width)) if wanted[1] else None,
+            "weight_grad": torch.empty_like(weight) if wanted[2] else None,
+            "bias_grad": weight.new_empty(self.width) if wanted[3] else None,
+        }
+        fields = {"stack": stack, "out_grad": out_grad.contiguous(), **grads}
+        native.entry("backward", device)(self._backward, fields)
+        return grads.values()
 
 
-def _forward(
-    matrix: Matrix,
-    terms: Terms,
-    activation: str,
-    feat: Tensor,
-    own: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    saves: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output, the terms, and if it `saves` and there is an activation, that one's input."""
-    dtype, device, rows = feat.dtype, feat.device, matrix.rows
-    count, in_width, width = terms.order - terms.first + 1, feat.shape[1], weight.shape[1]
-    matrix.check_fits(feat)
-    check_tensor("weight", weight, (count * in_width, width), device=device)
-    if bias is not None:
-        check_tensor("bias", bias, (width,), device=device)
-    if own is not None:
-        check_tensor("the destinations' feat", own, (rows, in_width), (dtype,), device)
-    call, _, work = _calls(terms, activation, dtype, in_width, width)
-    stacked = workspace.empty((count, rows, in_width), dtype, device)
-    pre = workspace.empty((rows, width), dtype, device) if saves and activation != "none" else None
-    stack = {"matrix": matrix.fields(), "feat": feat.contiguous(), "weight": weight, "bias": bias}
-    stack["bank"] = {"terms": stacked, "own": None if own is None else own.contiguous()}
-    stack["pre"], stack["work"] = pre, workspace.borrow(device, work * rows)
-    out = feat.new_empty((rows, width))
-    native.entry("forward", device)(call, {"stack": stack, "out": out})
-    return out, stacked, pre
+_plan = functools.lru_cache(maxsize=1024)(_Plan)
 
 
 class _Bank(torch.autograd.Function):
-    """The terms are a second output, so that second derivatives reach `feat` without saving it."""
+    """The terms are in a second output, so that second derivatives reach `feat` unsaved."""
 
     @staticmethod
     def forward(
-        ctx: Any, matrix: Matrix, terms: Terms, activation: str, value: Tensor | None, *inputs: Any
+        ctx: Any, plan: _Plan, matrix: Matrix, value: Tensor | None, *inputs: Any
     ) -> tuple[Tensor, Tensor]:
         feat, own, weight, bias = inputs
-        out, stacked, pre = _forward(matrix, terms, activation, feat, own, weight, bias, True)
-        ctx.call = matrix.held, terms, activation, own is not None, stacked.shape, out.dtype
+        out, saved = plan.forward(matrix, feat, own, weight, bias, True)
+        ctx.call = plan, matrix.held, own is not None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(value, stacked, pre, weight, bias)
-        return out, stacked
+        ctx.save_for_backward(value, saved, weight, bias)
+        return out, saved
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Any, terms_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        value, stacked, pre, weight, bias = ctx.saved_tensors
-        held, terms, activation, has_own, shape, dtype = ctx.call
-        matrix, wanted = held.with_value(value), ctx.needs_input_grad[4:]
-        again = torch.is_grad_enabled() or is_transforming() or terms_grad is not None
-        if again or out_grad is None or not can_bypass_dispatcher(out_grad, stacked, pre, weight):
-            given = stacked, has_own, weight, bias, (out_grad, terms_grad), wanted
-            return *_NO_GRADS, *_general_grads(matrix, terms, activation, *given)
-
-        # A hook may have changed what was saved.
-        (count, rows, in_width), width, device = shape, out_grad.shape[1], out_grad.device
-        check_tensor("the saved terms", stacked, shape, (dtype,), device)
-        real = native.real_dtype(dtype)
-        check_tensor("weight", weight, (count * in_width, width), (real,), device)
-        if activation != "none":
-            check_tensor("the saved input of activation", pre, (rows, width), (dtype,), device)
-            pre = pre.contiguous()
-        transposed, stacked = matrix.transposed() if wanted[0] else None, stacked.contiguous()
-        if transposed is None:
-            fields = {"rows": matrix.cols, "cols": rows}
-        else:
-            transposed.check_fits(out_grad)
-            fields = transposed.fields()
-        _, call, work = _calls(terms, activation, dtype, in_width, width)
-        stack = {"matrix": fields, "weight": weight.contiguous(), "pre": pre}
-        # Backward only asks whether `own` has an address.
-        stack["bank"] = {"terms": stacked, "own": stacked if has_own else None}
-        stack["work"] = workspace.borrow(device, work * rows)
-        grads = {
-            "feat_grad": stacked.new_empty((matrix.cols, in_width)) if wanted[0] else None,
-            "own_grad": stacked.new_empty((rows, in_width)) if wanted[1] else None,
-            "weight_grad": weight.new_empty(weight.shape) if wanted[2] else None,
-            "bias_grad": weight.new_empty(width) if wanted[3] else None,
-        }
-        fields = {"stack": stack, "out_grad": out_grad.contiguous(), **grads}
-        native.entry("backward", device)(call, fields)
-        return *_NO_GRADS, *grads.values()
+    def backward(ctx: Any, out_grad: Any, saved_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        (value, saved, weight, bias), (plan, held, has_own) = ctx.saved_tensors, ctx.call
+        matrix, wanted = held.with_value(value), ctx.needs_input_grad[3:]
+        again = torch.is_grad_enabled() or is_transforming() or saved_grad is not None
+        if again or out_grad is None or not can_bypass_dispatcher(out_grad, saved, weight):
+            given = saved, weight, bias, (out_grad, saved_grad), wanted
+            return *_NO_GRADS, *_general_grads(plan, matrix, has_own, *given)
+        return *_NO_GRADS, *plan.backward(matrix, has_own, saved, weight, out_grad, wanted)
 
 
-_NO_GRADS = (None,) * 4
+_NO_GRADS = None, None, None
 # Function.apply only adds the handling of function transforms, which never come this way.
 _apply = super(torch.autograd.Function, _Bank).apply
 
 
 def _general_grads(
+    plan: _Plan,
     matrix: Matrix,
-    terms: Terms,
-    activation: str,
-    stacked: Tensor,
     has_own: bool,
+    saved: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     grads: tuple[Tensor | None, Tensor | None],
@@ -183,18 +228,20 @@ def _general_grads(
     """Gradients that can be differentiated again."""
     if grads[0] is None and grads[1] is None:
         return [None] * len(wanted)
-    create_graph, in_width = torch.is_grad_enabled(), stacked.shape[2]
-    with torch.enable_grad(), torch.autocast(stacked.device.type, enabled=False):
+    create_graph = torch.is_grad_enabled()
+    grads = grads[0], None if grads[1] is None else plan.terms_in(grads[1], matrix.rows)
+    with torch.enable_grad(), torch.autocast(plan.device.type, enabled=False):
         # The terms are linear in the features, so those of zeros have the same derivatives.
         feat, own = (
-            stacked.new_zeros((rows, in_width), requires_grad=True)
+            saved.new_zeros((rows, plan.in_width), requires_grad=True)
             for rows in (matrix.cols, matrix.rows)
         )
-        stacked = stacked + torch.stack(terms.of(matrix, feat, own if has_own else None))
+        of_zeros = torch.stack(plan.terms.of(matrix, feat, own if has_own else None))
+        stacked = plan.terms_in(saved, matrix.rows) + of_zeros
         # Fresh views, or a tensor that is also the features' ancestor would be counted twice.
         weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
         out = torch.cat(stacked.unbind(), 1) @ weight.to(stacked.dtype)
-        out = as_function(activation)(out if bias is None else out + bias.to(out.dtype))
+        out = as_function(plan.activation)(out if bias is None else out + bias.to(out.dtype))
         pairs = [pair for pair in zip((out, stacked), grads, strict=True) if pair[1] is not None]
         outputs, probes = zip(*pairs, strict=True)
         leaves: Any = [t for t, want in zip((feat, own, weight, bias), wanted, strict=True) if want]

@@ -12,7 +12,14 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
-from ..checks import FLOAT_DTYPES, check_choice, check_int, check_number, check_tensor
+from ..checks import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_int,
+    check_number,
+    check_tensor,
+    checked_array,
+)
 from . import native, workspace
 
 
@@ -134,16 +141,6 @@ class Plan:
             raise ValueError(f"{spec.name} must be on device {self.device}, got {device}")
         return one.numel() if math.prod(slices) > 1 else 0
 
-    def _check(self, name: str, tensor: Any, shape: tuple[int, ...]) -> Tensor:
-        """An array like the features, made contiguous."""
-        if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (
-            shape,
-            self.dtype,
-            self.device,
-        ):
-            check_tensor(name, tensor, shape, (self.dtype,), self.device)
-        return tensor.contiguous()
-
     def _square(self, matrix: dict[str, Any] | None, nodes: int) -> dict[str, Any]:
         if matrix is None or not self.order:
             return {"rows": nodes, "cols": nodes}
@@ -207,9 +204,10 @@ class Plan:
         work = native.extension.backward_work_buffers(self.order, by_value)
         stack = self._stack(transposed, tensors, work)
         shape = tensors.feat.shape[0], self.width
-        out_grad = self._check("out_grad", out_grad, shape)
+        out_grad = checked_array("out_grad", out_grad, shape, self.dtype, self.device)
         if saves:
-            saved = self._check("saved", saved, (len(saves) * self.layers, *shape))
+            whole = len(saves) * self.layers, *shape
+            saved = checked_array("saved", saved, whole, self.dtype, self.device)
             stack |= self._addresses(saved, saves)
         call: dict[str, Any] = {"stack": stack, "out_grad": out_grad}
         grads: list[Tensor | None] = [None] * len(wanted)

@@ -101,7 +101,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     loan = Loan(size)
     buffer = _Buffer(size, np.uint8, loan.block.memory)
     buffer.loan = loan
-    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+    flat = torch.frombuffer(buffer, dtype=dtype)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def release_workspaces() -> None:

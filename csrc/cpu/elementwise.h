@@ -138,6 +138,25 @@ __attribute__((noinline)) void backward_tile(const BackwardHop<T>& hop, Span spa
   products.carried[1] += sum_lanes(second_dot);
 }
 
+// grad * f'(input), for a hop that does no more. It goes to each place that is given, and is added
+// to `bias_tile`.
+template <Activation A, class T>
+__attribute__((noinline)) void pull_back_tile(const BackwardHop<T>& hop, Span span,
+                                              const TileMask<Real<T>> mask, Real<T>* bias_tile,
+                                              Real<T>* tile, T* out) {
+  using R = Real<T>;
+  const T *const grad = hop.sum.added[0].data + span.first, *const input = hop.input + span.first;
+  for_each_vector<R>(span.count, [&](int64_t i, auto part) BIFURDGL_LAMBDA {
+    Vec<R> x, slope;
+    activate<A, Simd<R>>(load(input + i, part), x, slope);
+    if (mask.active) slope *= mask.at(i);
+    const Vec<R> result = load(grad + i, part) * slope;
+    if (out) store(out + i, result, part);
+    if (tile) store(tile + i, result);
+    if (bias_tile) store(bias_tile + i, load(bias_tile + i) + result);
+  });
+}
+
 // values = f(input), slopes = f'(input)
 template <Activation A, class T>
 __attribute__((noinline)) void linearize_tile(const T* input, const TileMask<Real<T>> mask,

@@ -80,13 +80,24 @@ class Worker {
     finish_hop();
   }
 
-  void operator()(const BackwardHop<T>& hop) {
+  void operator()(const PullBack<T>& hop) {
+    if (interruption.came_by(hops)) return;
+    for_each_tile(hop.sum, share(hop.sum, 0), [&](int64_t row, int64_t rows) {
+      pull_back_rows(hop, row, rows, nullptr, nullptr);
+    });
+    finish_hop();
+  }
+
+  // With `before`, each tile of the sum is formed in place. The sum is then its result alone.
+  void operator()(const BackwardHop<T>& hop, const PullBack<T>* before = nullptr) {
     if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const bool projects = hop.weight && hop.out, linear = hop.f.is_identity();
     const Range mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
     Right<R> weight{};
     if (projects) weight = pack<true>(hop.weight, width, out_width, packed);
+    const T* aligned = hop.carried[0].data ? hop.carried[0].data : hop.sum.added[0].data;
+    if (before) aligned = before->sum.added[0].data;
     const Gradients own = gradients(team.thread, width);
     *own.products = {};
     if (hop.weight_grad) std::fill_n(own.weight, out_width * width, 0);
@@ -95,9 +106,13 @@ class Worker {
     for_each_tile(hop.sum, mine, [&](int64_t row, int64_t rows) {
       const Span input{row * out_width, rows * out_width};
       T* const out = advance(hop.out, input);
-      backward_tile(hop, {row * width, rows * width}, *own.products,
-                    hop.bias_grad ? bias_tile : nullptr, tile,
-                    !hop.weight && linear ? out : nullptr);
+      R* const bias = hop.bias_grad ? bias_tile : nullptr;
+      if (before) {
+        pull_back_rows(*before, row, rows, bias, tile);
+      } else {
+        backward_tile(hop, {row * width, rows * width}, *own.products, bias, tile,
+                      !hop.weight && linear ? out : nullptr);
+      }
       const R* x = second_tile;
       if (linear && stored_as_computed) {
         x = reinterpret_cast<const R*>(advance(hop.input, input));
@@ -110,11 +125,12 @@ class Worker {
       if (hop.weight_grad) {
         multiply<R>({x, 1, out_width}, {tile, width, panel_width<R>}, out_width, rows, width,
                     {own.weight, width, true},
-                    upcoming(hop.input, out_width, hop.projected, width, row + rows));
+                    upcoming(hop.input, out_width, before ? before->input : hop.projected, width,
+                             row + rows));
       }
       if (projects) {
         project(tile, weight, rows, width, out_width, linear ? nullptr : slope_tile, out,
-                upcoming(hop.carried[0].data, width, hop.out, out_width, row + rows));
+                upcoming(aligned, width, hop.out, out_width, row + rows));
       } else if (out && !linear) {
         write_tile(tile, slope_tile, input.count, out);
       }
@@ -138,6 +154,15 @@ class Worker {
     with_activation(hop.f.activation, [&](auto activation) {
       forward_tile<activation>(hop, {row * width, rows * width}, mask,
                                hop.bias ? bias_tile : nullptr, tile);
+    });
+  }
+
+  void pull_back_rows(const PullBack<T>& hop, int64_t row, int64_t rows, R* bias, R* result) {
+    const int64_t width = hop.sum.width;
+    const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
+    T* const out = result && !hop.is_read_again ? nullptr : hop.out + row * width;
+    with_activation(hop.f.activation, [&](auto activation) {
+      pull_back_tile<activation>(hop, {row * width, rows * width}, mask, bias, result, out);
     });
   }
 
