@@ -81,6 +81,21 @@ def test_a_weighted_matrix_first_seen_under_a_transform_stays_usable():
     torch.testing.assert_close(poly_aggregate(adjacency, feat, [0, 1]), feat)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_edges_that_come_row_by_row_are_read_and_checked(dtype):
+    for dst, has_empty_row in (([1, 1, 3, 3, 3], True), ([0, 1, 2, 3, 4], False)):
+        edges, feat = torch.tensor([[4, 0, 2, 2, 1], dst], dtype=dtype), torch.randn(5, 2)
+        graph, weight = prepare(edges, num_nodes=5), torch.rand(5)
+        assert graph.has_zero_in_degree == has_empty_row
+        torch.testing.assert_close(
+            poly_aggregate(graph, feat, [0, 1], edge_weight=weight),
+            reference.poly_aggregate(edges, feat, [0, 1], edge_weight=weight),
+        )
+    for edges in ([[0, 0], [-1, 0]], [[0, 0], [0, 5]], [[0, 5], [0, 1]], [[-1, 0], [0, 1]]):
+        with pytest.raises(ValueError, match="ids must lie in"):
+            prepare(torch.tensor(edges, dtype=dtype), num_nodes=5)
+
+
 def test_negative_and_zero_weights_stay_finite():
     pair, weight = torch.tensor([[0, 1], [1, 0]]), torch.tensor([-4.0, 0.0], requires_grad=True)
     out = poly_aggregate(pair, torch.tensor([1.0, 2.0]), [0, 1], edge_weight=weight)

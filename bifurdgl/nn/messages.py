@@ -30,7 +30,7 @@ def destinations(adjacency: Adjacency, sources: Tensor, own: Tensor | None) -> T
     """`own`, with a row for each destination, or None for the first rows of `sources`."""
     rows = adjacency.num_dst
     if own is None:
-        if len(sources) == rows or (adjacency.kind == "block" and len(sources) > rows):
+        if adjacency.num_src == rows or (adjacency.kind == "block" and adjacency.num_src > rows):
             return None
         own = sources
     if own.dim() < sources.dim() or own.shape[0] == 1:  # as DGL's sum broadcasts it

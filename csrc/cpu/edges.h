@@ -68,6 +68,27 @@ struct Structure {
     return empty_rows;
   }
 
+  // The same for edges that come row by row, as a sampler's do, with columns below `cols`.
+  template <class Id>
+  int64_t copy(const Id* row, const Id* partner, int64_t cols) const {
+    if (row[0] < 0 || row[entries - 1] >= rows) return -1;
+    std::fill_n(rowptr, rows + 1, 0);
+    int32_t *const ends = rowptr + 1, *const col = this->col, *const order = this->order;
+    std::uint64_t highest = 0;
+    for (int64_t edge = 0, count = entries; edge < count; ++edge) {
+      highest = std::max<std::uint64_t>(highest, partner[edge]);
+      ends[row[edge]] = edge + 1;
+      col[edge] = partner[edge];
+      order[edge] = edge;
+    }
+    int64_t empty_rows = 0;
+    for (int32_t r = 0, end = 0; r < rows; ++r) {
+      empty_rows += ends[r] == 0;
+      ends[r] = end = std::max(end, ends[r]);
+    }
+    return highest < std::uint64_t(cols) ? empty_rows : -1;
+  }
+
  private:
   // Turns each thread's counts into the entries at which it starts each row.
   int64_t accumulate(int32_t* counts, int threads) const {
@@ -97,6 +118,12 @@ inline int64_t compress(const CompressCall& call, const Launch& launch) {
   const auto sort = [&](auto id) {
     const auto* const row = static_cast<const decltype(id)*>(call.row);
     const auto* const partner = static_cast<const decltype(id)*>(call.partner);
+    const int64_t entries = call.out.entries;
+    // One thread that copies is as fast as about four that sort.
+    if (entries && threads_for(entries, call.out.rows, launch) <= 4 &&
+        std::is_sorted(row, row + entries)) {
+      return call.out.copy(row, partner, call.cols);
+    }
     bool in_range = true;
     const int64_t empty_rows = call.out.sort(row, launch, [&](Range edges, auto place) {
       std::uint64_t highest = 0;
@@ -138,13 +165,30 @@ struct NormalizeCall {
   BIFURDGL_FIELDS(dtype, matrix, row_power, column_power, column_degrees, out)
 };
 
+// 1 / degree ^ power. Most degrees are small, and a table spares them a root and a division.
+template <class R>
+class InversePower {
+ public:
+  explicit InversePower(double power) : power(power) {
+    for (int32_t count = 0; count < listed; ++count) table[count] = computed(count);
+  }
+  R operator()(int32_t count) const { return count < listed ? table[count] : computed(count); }
+
+ private:
+  R computed(int32_t count) const {
+    const R degree = std::max(count, 1);
+    return power == 0 ? 1 : 1 / (power == 1 ? degree : std::sqrt(degree));
+  }
+
+  static constexpr int32_t listed = 64;
+  double power;
+  R table[listed];
+};
+
 template <class R>
 void normalize_as(const NormalizeCall& call, const Launch& launch) {
   const Csr& matrix = call.matrix;
-  const auto scale = [](int32_t count, double power) -> R {
-    const R degree = std::max(count, 1);
-    return power == 0 ? 1 : 1 / (power == 1 ? degree : std::sqrt(degree));
-  };
+  const InversePower<R> row_scale(call.row_power), column_scale(call.column_power);
   const auto step = [](const int32_t* rowptr, int64_t i) { return rowptr[i + 1] - rowptr[i]; };
   const int threads = threads_for(matrix.entries, matrix.cols, launch);
   const bool counts_columns = !call.column_degrees && call.column_power != 0;
@@ -161,12 +205,12 @@ void normalize_as(const NormalizeCall& call, const Launch& launch) {
     for (int64_t i = columns.begin; i < columns.end; ++i) {
       int32_t degree = call.column_degrees ? step(call.column_degrees, i) : 0;
       for (size_t at = i; at < counts.size(); at += matrix.cols) degree += counts[at];
-      of_column[i] = scale(degree, call.column_power);
+      of_column[i] = column_scale(degree);
     }
     team.barrier();
     R* const out = static_cast<R*>(call.out);
     each_row(matrix, entries, [&](int64_t row, int64_t first, int64_t last) {
-      const R of_row = scale(step(matrix.rowptr, row), call.row_power);
+      const R of_row = row_scale(step(matrix.rowptr, row));
       for (int64_t entry = first; entry < last; ++entry)
         out[entry] = of_row * of_column[col[entry]];
     });

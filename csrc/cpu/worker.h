@@ -61,13 +61,16 @@ class Worker {
         write_tile(last.bias, nullptr, last.sum.width, bias_tile + row * last.sum.width);
       }
     }
-    const bool only_multiplies = hop.weight && is_copy(hop.sum) && !hop.bias && !hop.pre &&
-                                 hop.f.is_identity() && stored_as_computed &&
-                                 hop.sum.added[0].data != hop.out;
-    for_each_tile(hop.sum, mine, [&](int64_t row, int64_t rows) {
+    const bool is_plain = stored_as_computed && !hop.bias && hop.f.is_identity();
+    const bool only_multiplies =
+        is_plain && hop.weight && is_copy(hop.sum) && !hop.pre && hop.sum.added[0].data != hop.out;
+    T* in_place = nullptr;
+    if (is_plain && only_gathers(hop.sum))
+      in_place = hop.weight ? hop.pre : hop.pre ? nullptr : hop.out;
+    for_each_tile(hop.sum, mine, in_place, [&](int64_t row, int64_t rows) {
       const R* x = tile;
-      if (only_multiplies) {
-        x = reinterpret_cast<const R*>(hop.sum.added[0].data) + row * width;
+      if (only_multiplies || in_place) {
+        x = reinterpret_cast<const R*>(in_place ? in_place : hop.sum.added[0].data) + row * width;
       } else {
         activate_rows(hop, row, rows);
       }
@@ -82,7 +85,7 @@ class Worker {
 
   void operator()(const PullBack<T>& hop) {
     if (interruption.came_by(hops)) return;
-    for_each_tile(hop.sum, share(hop.sum, 0), [&](int64_t row, int64_t rows) {
+    for_each_tile(hop.sum, share(hop.sum, 0), nullptr, [&](int64_t row, int64_t rows) {
       pull_back_rows(hop, row, rows, nullptr, nullptr);
     });
     finish_hop();
@@ -93,6 +96,11 @@ class Worker {
     if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const bool projects = hop.weight && hop.out, linear = hop.f.is_identity();
+    if (linear && only_sums(hop)) {
+      ForwardHop<T> plain;
+      plain.sum = hop.sum, plain.out_width = out_width, plain.out = hop.out;
+      return (*this)(plain);
+    }
     const Range mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
     Right<R> weight{};
     if (projects) weight = pack<true>(hop.weight, width, out_width, packed);
@@ -103,7 +111,7 @@ class Worker {
     if (hop.weight_grad) std::fill_n(own.weight, out_width * width, 0);
     if (hop.bias_grad) std::fill_n(bias_tile, layout.tile, 0);
 
-    for_each_tile(hop.sum, mine, [&](int64_t row, int64_t rows) {
+    for_each_tile(hop.sum, mine, nullptr, [&](int64_t row, int64_t rows) {
       const Span input{row * out_width, rows * out_width};
       T* const out = advance(hop.out, input);
       R* const bias = hop.bias_grad ? bias_tile : nullptr;
@@ -243,6 +251,18 @@ class Worker {
            !sum.added[1].data;
   }
 
+  // A row narrower than a vector would spill into the next one, which may be another thread's.
+  static bool only_gathers(const Sum<T>& sum) {
+    return sum.gathered.data && sum.gathered.scale.value() == 1 && !sum.added[0].counts() &&
+           !sum.added[1].counts() && sum.width >= lanes<R>;
+  }
+
+  static bool only_sums(const BackwardHop<T>& hop) {
+    return hop.out && hop.coeff.value() == 1 &&
+           !(hop.basis || hop.projected || hop.carried[0].data || hop.carried[1].data ||
+             hop.weight);
+  }
+
   // Gathering an entry takes about as long as three columns of a dense product.
   Range share(const Sum<T>& sum, int64_t dense_columns) const {
     return team.share(sum.matrix, sum.gathered.data, 6 + dense_columns / 3);
@@ -250,12 +270,15 @@ class Worker {
 
   int64_t tile_rows(Range rows) const { return std::min(layout.tile_rows, rows.end - rows.begin); }
 
+  // Each tile's rows are gathered into `tile`, or straight into their place if `whole` is given.
   template <class Body>
-  void for_each_tile(const Sum<T>& sum, Range mine, Body body) {
+  void for_each_tile(const Sum<T>& sum, Range mine, T* whole, Body body) {
     for (int64_t row = mine.begin; row < mine.end; row += layout.tile_rows) {
       const int64_t rows = tile_rows({row, mine.end});
-      if (sum.gathered.data)
-        gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, tile);
+      if (sum.gathered.data) {
+        R* const to = whole ? reinterpret_cast<R*>(whole) + row * sum.width : tile;
+        gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, to);
+      }
       body(row, rows);
     }
   }
