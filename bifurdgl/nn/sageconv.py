@@ -93,7 +93,7 @@ class SAGEConv(nn.Module):
         if weight is None or scales is not None or not self._is_one_bank(feat, own):
             out = as_function(self.activation)(self._in_steps(matrix, scales, share, feat, own))
         elif share is None:
-            both = torch.cat([self.fc_self.weight.T, weight])
+            both = torch.cat([self.fc_self.weight, self.fc_neigh.weight], 1).T
             out = filter_bank(matrix, Terms(), feat, both, self.fc_self.bias, self.activation, own)
         else:
             terms = Terms(first=1, shift=share)

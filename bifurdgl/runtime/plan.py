@@ -118,8 +118,11 @@ class Plan:
         stack |= {"layers": self.layers, "order": order, "in_width": in_width, "width": self.width}
         stack |= {name: {"stride": stride} for name, stride in strides.items()}
         self._shared = [name for name, stride in strides.items() if self.layers > 1 and not stride]
-        self._forward = native.extension.ForwardCall(stack=stack)
-        self._backward = native.extension.BackwardCall(stack=stack)
+        extension = native.extension
+        self._forward_work = [extension.forward_work_buffers(order, held) for held in (False, True)]
+        self._backward_work = [extension.backward_work_buffers(order, by) for by in (False, True)]
+        self._forward = extension.ForwardCall(stack=stack)
+        self._backward = extension.BackwardCall(stack=stack)
 
     def _checked_stride(
         self, spec: Spec, shape: torch.Size, dtype: torch.dtype, device: torch.device
@@ -177,14 +180,13 @@ class Plan:
         self, matrix: dict[str, Any] | None, tensors: Tensors, saves: Sequence[str] = ()
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and in one buffer the arrays that `saves` names."""
-        holds_projected = self.has_weight and "projected" not in saves
-        work = native.extension.forward_work_buffers(self.order, holds_projected)
+        work = self._forward_work[self.has_weight and "projected" not in saves]
         stack, nodes, saved = self._stack(matrix, tensors, work), tensors.feat.shape[0], None
         if saves:
             shape = len(saves) * self.layers, nodes, self.width
             saved = workspace.empty(shape, self.dtype, self.device)
             stack |= self._addresses(saved, saves)
-        out = torch.empty(nodes, self.width, dtype=self.dtype, device=self.device)
+        out = tensors.feat.new_empty((nodes, self.width))
         if nodes and self.width:
             native.entry("forward", self.device)(self._forward, {"stack": stack, "out": out})
         return out, saved
@@ -201,8 +203,7 @@ class Plan:
     ) -> list[Tensor | None]:
         """The `wanted` gradients, of the matrix's values and then of each of `tensors`."""
         by_value = wanted[0] and self.order > 0
-        work = native.extension.backward_work_buffers(self.order, by_value)
-        stack = self._stack(transposed, tensors, work)
+        stack = self._stack(transposed, tensors, self._backward_work[by_value])
         shape = tensors.feat.shape[0], self.width
         out_grad = checked_array("out_grad", out_grad, shape, self.dtype, self.device)
         if saves:

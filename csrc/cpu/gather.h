@@ -11,11 +11,37 @@ constexpr int64_t segment_entries = 256;
 constexpr int gather_vectors = 8;
 constexpr int entries_ahead = 28;
 
+// The rest of a Sum, which finishes each gathered row and stores it in `out`. The loads of its
+// terms then overlap those of the gather. Rows must be whole vectors, as `out` may be one of the
+// terms.
+template <class R>
+struct Finish {
+  R* out;
+  const R *first, *second;
+  R scale, first_scale, second_scale;
+
+  template <int count>
+  BIFURDGL_INLINE void row(Vec<R>* sum, int64_t at) const {
+#pragma GCC unroll 8
+    for (int j = 0; j < count; ++j) sum[j] *= scale;
+    if (first) {
+#pragma GCC unroll 8
+      for (int j = 0; j < count; ++j) sum[j] += first_scale * load(first + at + j * lanes<R>);
+    }
+    if (second) {
+#pragma GCC unroll 8
+      for (int j = 0; j < count; ++j) sum[j] += second_scale * load(second + at + j * lanes<R>);
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < count; ++j) store(out + at + j * lanes<R>, sum[j]);
+  }
+};
+
 // `count` vectors of each row. The last starts at `last`, and may overlap the one before it.
-template <int count, class T, class Part>
+template <int count, class T, class Part, class Ending = std::nullptr_t>
 __attribute__((noinline)) void gather_columns(const Csr& matrix, Range rows, const T* source,
-                                              int64_t width, int64_t last, Part part,
-                                              Real<T>* tile) {
+                                              int64_t width, int64_t last, Part part, Real<T>* tile,
+                                              const Ending ending = {}, int64_t column = 0) {
   using R = Real<T>;
   const int32_t* const rowptr = matrix.rowptr;
   const int32_t* const col = matrix.col;
@@ -64,6 +90,12 @@ __attribute__((noinline)) void gather_columns(const Csr& matrix, Range rows, con
 #pragma GCC unroll 8
         for (int j = 0; j < count; ++j) sum[j] += load(tile + offset(j));
       }
+      if constexpr (!std::is_null_pointer_v<Ending>) {
+        if (__builtin_expect(entry == row_end, 1)) {
+          ending.template row<count>(sum, row * width + column);
+          break;
+        }
+      }
       // A narrow row spills into the next one's place, which is written later.
 #pragma GCC unroll 8
       for (int j = 0; j < count; ++j) store(tile + offset(j), sum[j]);
@@ -91,9 +123,11 @@ void gather_numbers(const Csr& matrix, Range rows, const T* source, Real<T>* til
   }
 }
 
-// tile = (A source)[rows]. The tile needs one vector of slack at its end.
-template <class T>
-void gather(const Csr& matrix, Range rows, const T* source, int64_t width, Real<T>* tile) {
+// tile = (A source)[rows]. The tile needs one vector of slack at its end. Given a Finish as
+// `ending`, it holds only the partial sums of hubs.
+template <class T, class Ending = std::nullptr_t>
+void gather(const Csr& matrix, Range rows, const T* source, int64_t width, Real<T>* tile,
+            const Ending& ending = {}) {
   constexpr int step = lanes<Real<T>>;
   if (width == 1) return gather_numbers(matrix, rows, source, tile);
   if (width < step)
@@ -105,7 +139,8 @@ void gather(const Csr& matrix, Range rows, const T* source, int64_t width, Real<
     for (int64_t column = 0; column < width; column += gather_vectors * step) {
       with_count<gather_vectors>(divide_up(width - column, step), [&](auto count) {
         const int64_t last = std::min<int64_t>((count - 1) * step, width - step - column);
-        gather_columns<count>(matrix, some, source + column, width, last, Whole{}, tile + column);
+        gather_columns<count>(matrix, some, source + column, width, last, Whole{}, tile + column,
+                              ending, column);
       });
     }
   }

@@ -65,7 +65,7 @@ class Worker {
     const bool only_multiplies =
         is_plain && hop.weight && is_copy(hop.sum) && !hop.pre && hop.sum.added[0].data != hop.out;
     T* in_place = nullptr;
-    if (is_plain && only_gathers(hop.sum))
+    if (is_plain && can_finish(hop.sum))
       in_place = hop.weight ? hop.pre : hop.pre ? nullptr : hop.out;
     for_each_tile(hop.sum, mine, in_place, [&](int64_t row, int64_t rows) {
       const R* x = tile;
@@ -251,10 +251,8 @@ class Worker {
            !sum.added[1].data;
   }
 
-  // A row narrower than a vector would spill into the next one, which may be another thread's.
-  static bool only_gathers(const Sum<T>& sum) {
-    return sum.gathered.data && sum.gathered.scale.value() == 1 && !sum.added[0].counts() &&
-           !sum.added[1].counts() && sum.width >= lanes<R>;
+  static bool can_finish(const Sum<T>& sum) {
+    return sum.gathered.data && sum.width % lanes<R> == 0;
   }
 
   static bool only_sums(const BackwardHop<T>& hop) {
@@ -270,14 +268,20 @@ class Worker {
 
   int64_t tile_rows(Range rows) const { return std::min(layout.tile_rows, rows.end - rows.begin); }
 
-  // Each tile's rows are gathered into `tile`, or straight into their place if `whole` is given.
+  // Each tile's rows are gathered into `tile`, or if `whole` is given, the sum goes straight there.
   template <class Body>
   void for_each_tile(const Sum<T>& sum, Range mine, T* whole, Body body) {
     for (int64_t row = mine.begin; row < mine.end; row += layout.tile_rows) {
       const int64_t rows = tile_rows({row, mine.end});
-      if (sum.gathered.data) {
-        R* const to = whole ? reinterpret_cast<R*>(whole) + row * sum.width : tile;
-        gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, to);
+      if (sum.gathered.data && !whole) {
+        gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, tile);
+      } else if constexpr (stored_as_computed) {
+        if (whole) {
+          const TileSum<T> terms(sum, nullptr, {});
+          gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, tile,
+                 Finish<R>{whole, terms.first, terms.second, terms.gathered_scale,
+                           terms.first_scale, terms.second_scale});
+        }
       }
       body(row, rows);
     }
