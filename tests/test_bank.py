@@ -91,6 +91,17 @@ def test_second_derivatives(form):
     assert torch.autograd.gradgradcheck(ours, leaves, fast_mode=True)
 
 
+def test_the_features_may_be_overwritten_before_second_derivatives():
+    ours, reference, inputs = layer_and_reference(FORMS[10], torch.device("cpu"), "sin", (3, 3))
+    leaves, results = [t.double().requires_grad_() for t in inputs.values()], []
+    for call, add in ((ours, torch.Tensor.add_), (reference, torch.add)):
+        hidden = leaves[0] @ leaves[1][:3]  # so the weight is also the features' ancestor
+        out = add(hidden, call(hidden, *leaves[1:]))
+        grads = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        results.append(torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves))
+    torch.testing.assert_close(*results)
+
+
 def test_a_hook_that_spoils_what_was_saved_gets_an_error():
     ours, _, inputs = layer_and_reference(FORMS[0], torch.device("cpu"), "sin")
     with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t[:1]):

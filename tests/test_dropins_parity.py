@@ -242,7 +242,7 @@ def test_any_other_name_is_dgls_own(dgl):
     from bifurdgl.nn import GATConv, HeteroGraphConv
 
     assert (GATConv, HeteroGraphConv) == (dgl.nn.GATConv, dgl.nn.HeteroGraphConv)
-    with pytest.raises(AttributeError, match="neither has dgl.nn"):
+    with pytest.raises(AttributeError, match="neither has dgl"):
         _ = nn.NoSuchConv
 
 

@@ -1,5 +1,6 @@
 """What the drop-ins for DGL's layers share: DGL's errors, and its choice of matrix."""
 
+import contextlib
 import importlib
 import operator
 import sys
@@ -40,8 +41,8 @@ def dgl_layer(name: str, *graphs: Graph) -> Any:
 
 def as_count(name: str, value: Any, minimum: int = 0) -> int:
     """An integer in any form that torch's layers take, such as `labels.max() + 1`."""
-    if hasattr(value, "__index__") and "float" not in str(getattr(value, "dtype", "")):
-        value = operator.index(value) + 0
+    with contextlib.suppress(TypeError):
+        value = operator.index(value)
     return check_int(name, value, minimum)
 
 

@@ -57,9 +57,9 @@ class GINConv(nn.Module):
         if isinstance(feat, Tensor):
             dtype = torch.promote_types(feat.dtype, gain.dtype)
             feat = feat.to(dtype if own is None else torch.promote_types(dtype, own.dtype))
-        is_plain = own is None or own.shape[1:] == getattr(feat, "shape", ())[1:]
+        is_alike = own is None or own.shape[1:] == getattr(feat, "shape", ())[1:]
         weight = fusable_weight(function) if isinstance(function, nn.Linear) else None
-        if not (is_plain and getattr(edge_weight, "ndim", 1) == 1):
+        if not (is_alike and getattr(edge_weight, "ndim", 1) == 1):
             weight = None  # broadcasting may yet change the width
         adjacency = graph_for(graph, feat, weight)
         own = destinations(adjacency, feat, None if own is None else own.to(feat.dtype))
@@ -71,7 +71,7 @@ class GINConv(nn.Module):
             feat = feat.clone()  # backward reads it, and its owner may go on to write to it
         if weight is not None and isinstance(function, nn.Linear):
             return filter_bank(matrix, terms, feat, weight, function.bias, self.activation, own)
-        if scales is not None or not is_plain:
+        if scales is not None or not is_alike:
             kept = gain * (feat[: matrix.rows] if own is None else own)
             out = add_broadcast("the destinations' feat", kept, sum_messages(matrix, feat, scales))
         elif own is None and matrix.pattern.is_square:

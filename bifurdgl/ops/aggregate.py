@@ -107,10 +107,9 @@ def graph_for(
     if feat.dim() == 0:
         raise ValueError("feat must have one row for each node, got a scalar")
     if weight is not None:
-        if feat.dim() < 2 or feat.shape[-1] * terms != weight.shape[-2]:
-            raise ValueError(
-                f"feat must have shape (N, ..., {weight.shape[-2] // terms}), got {tuple(feat.shape)}"
-            )
+        width, rest = divmod(weight.shape[-2], terms)
+        if feat.dim() < 2 or feat.shape[-1] != width or rest:
+            raise ValueError(f"feat must have shape (N, ..., {width}), got {tuple(feat.shape)}")
         if weight.dtype != feat.dtype and weight.dtype not in (
             native.real_dtype(feat.dtype),
             autocast_dtype(feat),

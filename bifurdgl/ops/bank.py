@@ -12,6 +12,9 @@ from ..checks import check_tensor, checked_array
 from ..graph import Matrix
 from ..runtime import native, workspace
 from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad, needs_single_hops
+from ..runtime.plan import Settings, Tensors
+from ..runtime.private import direct_apply
+from .general import plain_layer, wanted_grads
 from .route import dense, is_for_blas
 from .terms import Terms
 
@@ -211,8 +214,7 @@ class _Bank(torch.autograd.Function):
 
 
 _NO_GRADS = None, None, None
-# Function.apply only adds the handling of function transforms, which never come this way.
-_apply = super(torch.autograd.Function, _Bank).apply
+_apply = direct_apply(_Bank)
 
 
 def _general_grads(
@@ -240,11 +242,6 @@ def _general_grads(
         stacked = plan.terms_in(saved, matrix.rows) + of_zeros
         # Fresh views, or a tensor that is also the features' ancestor would be counted twice.
         weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
-        out = torch.cat(stacked.unbind(), 1) @ weight.to(stacked.dtype)
-        out = as_function(plan.activation)(out if bias is None else out + bias.to(out.dtype))
-        pairs = [pair for pair in zip((out, stacked), grads, strict=True) if pair[1] is not None]
-        outputs, probes = zip(*pairs, strict=True)
-        leaves: Any = [t for t, want in zip((feat, own, weight, bias), wanted, strict=True) if want]
-        options = {"create_graph": create_graph, "allow_unused": True}
-        found = iter(torch.autograd.grad(outputs, leaves, probes, **options))
-    return [next(found) if want else None for want in wanted]
+        tensors = Tensors(torch.cat(stacked.unbind(), 1), weight, bias=bias)
+        out = plain_layer(None, tensors, Settings(activation=plan.activation))
+        return wanted_grads((out, stacked), grads, (feat, own, weight, bias), wanted, create_graph)

@@ -12,8 +12,9 @@ from ..graph import Matrix
 from ..runtime import native
 from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad
 from ..runtime.plan import SPECS, Plan, Settings, Tensors, is_linear, plan_for, saved_fields
+from ..runtime.private import direct_apply
 from ..runtime.registry import register
-from .general import general_loop
+from .general import general_loop, wanted_grads
 
 # The inputs that may have gradients are the matrix's values, and then the tensors.
 _VALUE, _FEAT, _COEFFS, _BIAS = (
@@ -94,8 +95,7 @@ class _Fused(torch.autograd.Function):
         return *_NO_GRADS, *[g if want else None for g, want in zip(grads, wanted, strict=True)]
 
 
-# Function.apply only adds the handling of function transforms, which never come this way.
-_apply = super(torch.autograd.Function, _Fused).apply
+_apply = direct_apply(_Fused)
 
 
 def _general_grads(
@@ -116,10 +116,7 @@ def _general_grads(
             inputs[i] = given.view_as(given) if given.requires_grad else given.requires_grad_()
         matrix = None if matrix is None else matrix.held.with_value(inputs[_VALUE])
         out = general_loop(matrix, Tensors(*inputs[1:]), settings)
-        leaves = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
-        options = {"create_graph": create_graph, "allow_unused": True}
-        grads = iter(torch.autograd.grad(out, leaves, out_grad, **options))
-    return [next(grads) if want else None for want in wanted]
+        return wanted_grads([out], [out_grad], inputs, wanted, create_graph)
 
 
 _SCHEMA_TYPES = {int: "int", float: "float", str: "str", bool: "bool"}

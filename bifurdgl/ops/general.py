@@ -6,6 +6,7 @@ It serves whatever the fused route cannot, and is differentiable to any order.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,6 +52,24 @@ def plain_layer(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> 
     elif matrix is not None:
         feat = hop(matrix, feat)
     return as_function(settings.activation)(feat if bias is None else feat + bias)
+
+
+def wanted_grads(
+    outputs: Sequence[Tensor],
+    grads: Sequence[Any],
+    inputs: Sequence[Any],
+    wanted: Sequence[bool],
+    create_graph: bool,
+) -> list[Tensor | None]:
+    """What a Function's backward returns for `inputs`. An output without a gradient is unused."""
+    used, probes = zip(
+        *[pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None], strict=True
+    )
+    leaves = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
+    found = iter(
+        torch.autograd.grad(used, leaves, probes, create_graph=create_graph, allow_unused=True)
+    )
+    return [next(found) if want else None for want in wanted]
 
 
 def general_loop(

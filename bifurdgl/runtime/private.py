@@ -112,6 +112,11 @@ def without_compiled_call(state: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name != "_compiled_call_impl"}
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply` without the handling of function transforms, which is slow."""
+    return super(torch.autograd.Function, function).apply
+
+
 def constant_when_compiled(function: Function) -> Function:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
