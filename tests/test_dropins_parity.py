@@ -220,6 +220,14 @@ def test_a_layer_on_a_block_is_one_native_call_each_way(dgl, aggregator):
     assert calls == ["forward", "backward"]
 
 
+def test_graphconv_stays_fused_with_learned_edge_weights():
+    edges, feat = looped_edges(9), torch.randn(9, 4)
+    weights = torch.rand(edges.shape[1], requires_grad=True)
+    with native_calls() as calls:
+        nn.GraphConv(4, 4)(edges, feat, edge_weight=weights).sum().backward()
+    assert calls == ["forward", "backward"] and weights.grad.any()
+
+
 def test_what_sageconv_and_ginconv_refuse(dgl):
     with pytest.raises(dgl.DGLError, match="aggregator_type must"):
         nn.SAGEConv(1, 1, "sum")

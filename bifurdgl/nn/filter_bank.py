@@ -12,6 +12,7 @@ from ..ops.bank import run_bank
 from ..ops.polynomial import clenshaw
 from ..ops.route import aggregates_first, dense, for_product, run_layers
 from ..ops.terms import Terms
+from ..runtime.modes import is_compiling, needs_grad
 from ..runtime.plan import Settings, Tensors
 from .dropin import spared, spared_for_product
 
@@ -28,12 +29,14 @@ def filter_bank(
     """`weight`, (terms · in, out), has the Wₖ below each other. It goes first if cheaper."""
     feat, width = for_product(feat), weight.shape[1]
     own = own if own is None or own.dtype == feat.dtype else own.to(feat.dtype)
-    if isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=True):
+    # At equal cost, the bank wins unless it would fall back to single hops and the stack need not.
+    ties = not (terms.is_power and (needs_grad(matrix.value) or is_compiling()))
+    if isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=ties):
         return run_bank(matrix, terms, spared(feat, matrix), own, weight, bias, activation)
     feat = spared_for_product(feat, weight)
     if terms.first < terms.order:
         return as_function(activation)(_side_by_side(matrix, terms, feat, weight, bias, own))
-    if isinstance(terms.shift, Tensor) or terms.shift or terms.scale != 1:
+    if not terms.is_power:
         own = None if own is None else dense(own, weight)
         (out,) = terms.of(matrix, dense(feat, weight), own)
         return as_function(activation)(out if bias is None else out + bias.to(out.dtype))

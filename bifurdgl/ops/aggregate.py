@@ -107,8 +107,8 @@ def graph_for(
     if feat.dim() == 0:
         raise ValueError("feat must have one row for each node, got a scalar")
     if weight is not None:
-        width, rest = divmod(weight.shape[-2], terms)
-        if feat.dim() < 2 or feat.shape[-1] != width or rest:
+        if feat.dim() < 2 or feat.shape[-1] * terms != weight.shape[-2]:
+            width = weight.shape[-2] // terms
             raise ValueError(f"feat must have shape (N, ..., {width}), got {tuple(feat.shape)}")
         if weight.dtype != feat.dtype and weight.dtype not in (
             native.real_dtype(feat.dtype),

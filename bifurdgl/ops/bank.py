@@ -58,7 +58,7 @@ def run_bank(
 
 
 def _fuses(matrix: Matrix, terms: Terms, feat: Tensor, weight: Tensor) -> bool:
-    if isinstance(terms.scale, Tensor) or isinstance(terms.shift, Tensor) or feat.dim() != 2:
+    if not terms.are_numbers or feat.dim() != 2:
         return False
     if needs_single_hops() or needs_grad(matrix.value) or not matrix.pattern.trusted:
         return False

@@ -24,6 +24,15 @@ class Terms(NamedTuple):
     scale: Tensor | float = 1.0
     shift: Tensor | float = 0.0
 
+    @property
+    def are_numbers(self) -> bool:
+        return not (isinstance(self.scale, Tensor) or isinstance(self.shift, Tensor))
+
+    @property
+    def is_power(self) -> bool:
+        """Whether there is one term, and it is a power of A."""
+        return self.are_numbers and (self.first, self.scale, self.shift) == (self.order, 1, 0)
+
     def of(self, matrix: Matrix, feat: Tensor, own: Tensor | None = None) -> list[Tensor]:
         """Each term, for `feat` (cols, ...). By default, `own` is its first rows."""
         if self.order != 1:
