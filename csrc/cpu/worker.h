@@ -49,57 +49,78 @@ class Worker {
         positions(reinterpret_cast<uint32_t*>(bias_tile + layout.tile)),
         packed(bias_tile + 2 * layout.tile) {}
 
-  void operator()(const ForwardHop<T>& hop) {
+  // `next` takes each tile of the result at once. It gathers nothing, and only it may have a bias.
+  void operator()(const ForwardHop<T>& hop, const ForwardHop<T>* next = nullptr) {
     if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const Range mine = share(hop.sum, hop.weight ? out_width : 0);
     Right<R> weight{};
     if (hop.weight) weight = pack<false>(hop.weight, width, out_width, packed);
-    if (hop.bias) {
+    if (const ForwardHop<T>& last = next ? *next : hop; last.bias) {
       for (int64_t row = 0; row < tile_rows(mine); ++row) {
-        write_tile(hop.bias, nullptr, width, bias_tile + row * width);
+        write_tile(last.bias, nullptr, last.sum.width, bias_tile + row * last.sum.width);
       }
     }
-    const bool only_multiplies = hop.weight && is_copy(hop.sum) && !hop.bias && !hop.pre &&
-                                 hop.f.is_identity() && stored_as_computed &&
-                                 hop.sum.added[0].data != hop.out;
-    for_each_tile(hop.sum, mine, [&](int64_t row, int64_t rows) {
+    const bool is_plain = stored_as_computed && !hop.bias && hop.f.is_identity();
+    const bool only_multiplies =
+        is_plain && hop.weight && is_copy(hop.sum) && !hop.pre && hop.sum.added[0].data != hop.out;
+    T* in_place = nullptr;
+    if (is_plain && can_finish(hop.sum))
+      in_place = hop.weight ? hop.pre : hop.pre ? nullptr : hop.out;
+    for_each_tile(hop.sum, mine, in_place, [&](int64_t row, int64_t rows) {
       const R* x = tile;
-      if (only_multiplies) {
-        x = reinterpret_cast<const R*>(hop.sum.added[0].data) + row * width;
+      if (only_multiplies || in_place) {
+        x = reinterpret_cast<const R*>(in_place ? in_place : hop.sum.added[0].data) + row * width;
       } else {
-        const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
-        with_activation(hop.f.activation, [&](auto activation) {
-          forward_tile<activation>(hop, {row * width, rows * width}, mask,
-                                   hop.bias ? bias_tile : nullptr, tile);
-        });
+        activate_rows(hop, row, rows);
       }
       if (hop.weight)
         project(x, weight, rows, width, out_width, nullptr, hop.out + row * out_width,
                 upcoming(hop.pre ? hop.pre : hop.sum.added[0].data, width, hop.out, out_width,
                          row + rows));
+      if (next) activate_rows(*next, row, rows);
     });
     finish_hop();
   }
 
-  void operator()(const BackwardHop<T>& hop) {
+  void operator()(const PullBack<T>& hop) {
+    if (interruption.came_by(hops)) return;
+    for_each_tile(hop.sum, share(hop.sum, 0), nullptr, [&](int64_t row, int64_t rows) {
+      pull_back_rows(hop, row, rows, nullptr, nullptr);
+    });
+    finish_hop();
+  }
+
+  // With `before`, each tile of the sum is formed in place. The sum is then its result alone.
+  void operator()(const BackwardHop<T>& hop, const PullBack<T>* before = nullptr) {
     if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const bool projects = hop.weight && hop.out, linear = hop.f.is_identity();
+    if (linear && only_sums(hop)) {
+      ForwardHop<T> plain;
+      plain.sum = hop.sum, plain.out_width = out_width, plain.out = hop.out;
+      return (*this)(plain);
+    }
     const Range mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
     Right<R> weight{};
     if (projects) weight = pack<true>(hop.weight, width, out_width, packed);
+    const T* aligned = hop.carried[0].data ? hop.carried[0].data : hop.sum.added[0].data;
+    if (before) aligned = before->sum.added[0].data;
     const Gradients own = gradients(team.thread, width);
     *own.products = {};
     if (hop.weight_grad) std::fill_n(own.weight, out_width * width, 0);
     if (hop.bias_grad) std::fill_n(bias_tile, layout.tile, 0);
 
-    for_each_tile(hop.sum, mine, [&](int64_t row, int64_t rows) {
+    for_each_tile(hop.sum, mine, nullptr, [&](int64_t row, int64_t rows) {
       const Span input{row * out_width, rows * out_width};
       T* const out = advance(hop.out, input);
-      backward_tile(hop, {row * width, rows * width}, *own.products,
-                    hop.bias_grad ? bias_tile : nullptr, tile,
-                    !hop.weight && linear ? out : nullptr);
+      R* const bias = hop.bias_grad ? bias_tile : nullptr;
+      if (before) {
+        pull_back_rows(*before, row, rows, bias, tile);
+      } else {
+        backward_tile(hop, {row * width, rows * width}, *own.products, bias, tile,
+                      !hop.weight && linear ? out : nullptr);
+      }
       const R* x = second_tile;
       if (linear && stored_as_computed) {
         x = reinterpret_cast<const R*>(advance(hop.input, input));
@@ -112,11 +133,12 @@ class Worker {
       if (hop.weight_grad) {
         multiply<R>({x, 1, out_width}, {tile, width, panel_width<R>}, out_width, rows, width,
                     {own.weight, width, true},
-                    upcoming(hop.input, out_width, hop.projected, width, row + rows));
+                    upcoming(hop.input, out_width, before ? before->input : hop.projected, width,
+                             row + rows));
       }
       if (projects) {
         project(tile, weight, rows, width, out_width, linear ? nullptr : slope_tile, out,
-                upcoming(hop.carried[0].data, width, hop.out, out_width, row + rows));
+                upcoming(aligned, width, hop.out, out_width, row + rows));
       } else if (out && !linear) {
         write_tile(tile, slope_tile, input.count, out);
       }
@@ -134,6 +156,24 @@ class Worker {
   }
 
  private:
+  void activate_rows(const ForwardHop<T>& hop, int64_t row, int64_t rows) {
+    const int64_t width = hop.sum.width;
+    const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
+    with_activation(hop.f.activation, [&](auto activation) {
+      forward_tile<activation>(hop, {row * width, rows * width}, mask,
+                               hop.bias ? bias_tile : nullptr, tile);
+    });
+  }
+
+  void pull_back_rows(const PullBack<T>& hop, int64_t row, int64_t rows, R* bias, R* result) {
+    const int64_t width = hop.sum.width;
+    const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
+    T* const out = result && !hop.is_read_again ? nullptr : hop.out + row * width;
+    with_activation(hop.f.activation, [&](auto activation) {
+      pull_back_tile<activation>(hop, {row * width, rows * width}, mask, bias, result, out);
+    });
+  }
+
   void finish_hop() {
     ++hops;
     if (team.thread == 0) interruption.poll(hops);
@@ -211,6 +251,16 @@ class Worker {
            !sum.added[1].data;
   }
 
+  static bool can_finish(const Sum<T>& sum) {
+    return sum.gathered.data && sum.width % lanes<R> == 0;
+  }
+
+  static bool only_sums(const BackwardHop<T>& hop) {
+    return hop.out && hop.coeff.value() == 1 &&
+           !(hop.basis || hop.projected || hop.carried[0].data || hop.carried[1].data ||
+             hop.weight);
+  }
+
   // Gathering an entry takes about as long as three columns of a dense product.
   Range share(const Sum<T>& sum, int64_t dense_columns) const {
     return team.share(sum.matrix, sum.gathered.data, 6 + dense_columns / 3);
@@ -218,12 +268,21 @@ class Worker {
 
   int64_t tile_rows(Range rows) const { return std::min(layout.tile_rows, rows.end - rows.begin); }
 
+  // Each tile's rows are gathered into `tile`, or if `whole` is given, the sum goes straight there.
   template <class Body>
-  void for_each_tile(const Sum<T>& sum, Range mine, Body body) {
+  void for_each_tile(const Sum<T>& sum, Range mine, T* whole, Body body) {
     for (int64_t row = mine.begin; row < mine.end; row += layout.tile_rows) {
       const int64_t rows = tile_rows({row, mine.end});
-      if (sum.gathered.data)
+      if (sum.gathered.data && !whole) {
         gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, tile);
+      } else if constexpr (stored_as_computed) {
+        if (whole) {
+          const TileSum<T> terms(sum, nullptr, {});
+          gather(sum.matrix, {row, row + rows}, sum.gathered.data, sum.width, tile,
+                 Finish<R>{whole, terms.first, terms.second, terms.gathered_scale,
+                           terms.first_scale, terms.second_scale});
+        }
+      }
       body(row, rows);
     }
   }
