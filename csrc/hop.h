@@ -119,6 +119,17 @@ struct BackwardHop {
   Nonlinearity f;
   Real<T>* weight_grad = nullptr;
   T* out = nullptr;
+
+  // A hop that only stores t can run as `as_forward()`, on leaner code.
+  bool only_sums() const {
+    return out && f.is_identity() && !coeff.factor && coeff.constant == 1 &&
+           !(basis || projected || carried[0].data || carried[1].data || weight);
+  }
+  ForwardHop<T> as_forward() const {
+    ForwardHop<T> hop;
+    hop.sum = sum, hop.out_width = out_width, hop.out = out;
+    return hop;
+  }
 };
 
 // out[e] = scale * <left[row of e], right[col[e]]>, added to what out[e] holds if `accumulates`.

@@ -159,8 +159,9 @@ FAULTS = {
         "pipeline.cuh",
         "finish_copies();\n  __syncthreads();  // the first entries",
         "__syncthreads();  // the first entries",
-        "is off by",
+        "Segmentation fault",  # an index that has not arrived is -1
     ),
+    "hurried_launch": ("launcher.cuh", "= turn_ == 0;", "= true;", "a launch may be unfinished"),
     "no_wait": ("reduction.cuh", "await_previous_launch();", "", "did not wait for the previous"),
 }
 

@@ -96,11 +96,7 @@ class Worker {
     if (interruption.came_by(hops)) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const bool projects = hop.weight && hop.out, linear = hop.f.is_identity();
-    if (linear && only_sums(hop)) {
-      ForwardHop<T> plain;
-      plain.sum = hop.sum, plain.out_width = out_width, plain.out = hop.out;
-      return (*this)(plain);
-    }
+    if (hop.only_sums()) return (*this)(hop.as_forward());
     const Range mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
     Right<R> weight{};
     if (projects) weight = pack<true>(hop.weight, width, out_width, packed);
@@ -253,12 +249,6 @@ class Worker {
 
   static bool can_finish(const Sum<T>& sum) {
     return sum.gathered.data && sum.width % lanes<R> == 0;
-  }
-
-  static bool only_sums(const BackwardHop<T>& hop) {
-    return hop.out && hop.coeff.value() == 1 &&
-           !(hop.basis || hop.projected || hop.carried[0].data || hop.carried[1].data ||
-             hop.weight);
   }
 
   // Gathering an entry takes about as long as three columns of a dense product.

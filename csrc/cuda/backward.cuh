@@ -22,11 +22,13 @@ class BackwardSteps {
  public:
   static constexpr int operands = 2;
   static constexpr bool loads_early = sizeof(T) < 8 && Width <= 64;
+  // Measured at width 64, fetching ahead made this kernel slower.
+  static constexpr bool fetches_ahead = Width != 64;
   struct Loaded {
     Packs<T, rows> carried[2], projected, input;
   };
 
-  Gather<T, Width, packed> gather;
+  const Gather<T, Width, packed> gather;
 
   BIFURDGL_DEVICE BackwardSteps(const BackwardHop<T>& hop, const Plan<R>& plan,
                                 const Reductions<R>& own, const Reductions<R>& earlier)
@@ -40,16 +42,22 @@ class BackwardSteps {
       Header<R>& header = gather.header();
       header.coeff = own[0], header.carried[0] = own[1], header.carried[1] = own[2];
     }
+    earlier_.finish(&gather.template shared<Wide<R>>(gather.layout.carries));
   }
 
   BIFURDGL_DEVICE void start() {
-    // What the forward pass saved has long left the cache, and arrives during the reduction.
+    // What the forward pass saved has long left the cache.
     if (hop_.projected) gather.places(0).prefetch(hop_.projected);
-    Packs<T, rows> input;
-    if constexpr (Width > 0) input = load_input(0);
-    earlier_.finish(&gather.template shared<Wide<R>>(gather.layout.carries));
-    if constexpr (Width > 0) linearize(0, input);
-    if constexpr (Width > 0 && !rereads_weight) Dense::round(weight_, plan_.tf32);
+    if constexpr (Width > 0) {
+      linearize(0, load_input(0));
+      if constexpr (!rereads_weight) Dense::round(weight_, plan_.tf32);
+    }
+  }
+
+  BIFURDGL_DEVICE void prefetch(int turn) const {
+    if (!plan_.is_large || plan_.marked) return;
+    if (hop_.projected) gather.places(turn).prefetch(hop_.projected);
+    if (reads_input()) gather.places(turn, hop_.out_width).prefetch(hop_.input);
   }
 
   BIFURDGL_DEVICE void load_early(const At& places, Loaded& loaded) const {
@@ -65,9 +73,6 @@ class BackwardSteps {
 
   BIFURDGL_DEVICE void finish_rows(int turn, const At& places, const Loaded& loaded) {
     const Header<R>& scales = gather.header();
-    if constexpr (Width > 0) {
-      if (turn > 0) linearize(turn, loaded.input);
-    }
     const Wides<T, rows> t =
         gather.total(turn, places, [&] { return places.load(hop_.sum.added[0].data); });
     if (hop_.basis) places.store(hop_.basis, t);
@@ -87,6 +92,7 @@ class BackwardSteps {
     }
     if constexpr (Width > 0) {
       fill_operand<padded>(gather.team, gather.operand(0), s, places, plan_.tf32);
+      if (turn > 0) linearize(turn, loaded.input);
       if constexpr (rereads_weight) read_weight();
     } else if (hop_.out) {
       if (!hop_.f.is_identity()) {

@@ -87,7 +87,7 @@ struct alignas(16) Parts {
 // One tile's part of the matrix. Its batches follow it.
 struct alignas(16) Stage {
   Parts parts[tile_rows];
-  int32_t rowptr[tile_rows + 1];
+  int32_t ends[tile_rows];  // from rowptr
 };
 
 // What a block would otherwise hold in every thread's registers.

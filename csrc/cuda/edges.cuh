@@ -15,6 +15,7 @@ __global__ void __launch_bounds__(edge_threads)
   const int width = int(hop.width);
   const Tile tile = schedule[blockIdx.x];
   await_previous_launch();
+  admit_next_launch();
   if (tile.rows == 0) return;  // a hub's segments have blocks of their own
   const R scale = hop.scale.value();
   // Idle groups go round too, as the shuffles name the whole warp.

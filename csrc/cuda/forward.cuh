@@ -21,7 +21,7 @@ class ForwardSteps : public NoSteps {
   static constexpr int operands = 1;
   using Loaded = Packs<T, rows>;
 
-  Gather<T, Width, packed> gather;
+  const Gather<T, Width, packed> gather;
 
   BIFURDGL_DEVICE ForwardSteps(const ForwardHop<T>& hop, const Plan<R>& plan)
       : gather(hop.sum, plan, operands), hop_(hop), plan_(plan) {}

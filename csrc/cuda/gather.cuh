@@ -15,6 +15,8 @@ struct Plan {
   int row_blocks, blocks;  // blocks = row_blocks * slices of columns
   int lanes, batches;
   bool tf32;        // whether a float32 product may round its operands
+  bool hurries;     // whether the next launch may start even before the previous one has ended
+  bool is_large;    // whether the features are too large for the cache
   bool marked;      // whether `col` has the sign bit set on sources that are seldom read
   R* segment_sums;  // (segments, width)
 
@@ -32,10 +34,11 @@ class Gather {
   using Own = Wides<T, rows>;
   using At = Places<T, rows, packed>;
 
-  Team team;
+  const Plan<R>& plan;
+  const Team team;
   const Layout<T> layout;
-  int first_tile, turns;
-  int column;  // where this thread's packs lie in their rows
+  const int first_tile, turns;
+  const int column;  // where this thread's packs lie in their rows
 
   BIFURDGL_DEVICE Gather(const Sum<T>& sum, const Plan<R>& plan, int operands)
       : Gather(sum, plan, operands, Width == sliced ? plan.slice() : 0) {}
@@ -73,12 +76,7 @@ class Gather {
   BIFURDGL_DEVICE At places(int turn) const { return places(turn, sum_.width); }
 
   BIFURDGL_DEVICE int height(int turn) const { return greatest(tile(turn).rows, 1); }
-  BIFURDGL_DEVICE int index(int turn) const { return first_tile + turn * plan_.row_blocks; }
-
-  // Keeps the compiler from holding registers through the loop for what only follows it.
-  BIFURDGL_DEVICE void forget_addresses() {
-    if constexpr (Width > 0) team = team.joined(), column = team.lane() * pack_size<T>;
-  }
+  BIFURDGL_DEVICE int index(int turn) const { return first_tile + turn * plan.row_blocks; }
 
   // Sets up what `total` needs, before the first barrier.
   BIFURDGL_DEVICE void begin() const {
@@ -95,11 +93,11 @@ class Gather {
   // Starts to copy the tile's record.
   BIFURDGL_DEVICE void request_record(int turn) const {
     if (team.thread != 0 || turn >= turns) return;
-    if (plan_.schedule) {
-      start_copy(&tile(turn), plan_.schedule + index(turn));
+    if (plan.schedule) {
+      start_copy(&tile(turn), plan.schedule + index(turn));
     } else {
-      const int64_t first = int64_t(index(turn)) * plan_.even_rows;
-      tile(turn) = {int(first), int(least<int64_t>(plan_.even_rows, plan_.rows - first)), 0, 0};
+      const int64_t first = int64_t(index(turn)) * plan.even_rows;
+      tile(turn) = {int(first), int(least<int64_t>(plan.even_rows, plan.rows - first)), 0, 0};
     }
   }
 
@@ -112,26 +110,26 @@ class Gather {
 #pragma unroll 1
     for (unsigned i = team.thread; i < slots; i += team.threads()) {
       const unsigned from = least<unsigned>(own.begin + i, own.end - 1);
-      start_copy(batch->col.at + slot, plan_.col + from);
+      start_copy(batch->col.at + slot, plan.col + from);
       start_copy(batch->value.at + slot, static_cast<const R*>(sum_.matrix.value) + from);
       reinterpret_cast<unsigned char*>(batch->ends.at)[slot] = 0;
       batch += team.threads() / batch_size;
     }
-    if (const int row = marked_row(); row >= 0 && row < own.rows && plan_.schedule) {
-      start_copy(stage(turn).rowptr + row, sum_.matrix.rowptr + own.row + row + 1);
+    if (const int row = marked_row(); row >= 0 && row < own.rows && plan.schedule) {
+      start_copy(stage(turn).ends + row, sum_.matrix.rowptr + own.row + row + 1);
     }
   }
 
   // Once the entries have arrived, notes where each row ends and which groups share it.
   BIFURDGL_DEVICE void mark_rows(int turn) const {
     const int row = marked_row();
-    if (row < 0 || !plan_.schedule) return;
+    if (row < 0 || !plan.schedule) return;
     const Tile own = tile(turn);
     Parts parts{layout.zeros, layout.zeros, 0};
     if (own.rows == 0 && row == 0) parts = {layout.zeros, layout.carries, team.groups};
     if (row < own.rows) {
       // A segment is only a part of its row.
-      const int32_t* const ends = stage(turn).rowptr;
+      const int32_t* const ends = stage(turn).ends;
       const int begin = row == 0 ? 0 : ends[row - 1] - own.begin;
       const int last = least(ends[row], own.end) - own.begin - 1;
       if (begin <= last) {
@@ -163,7 +161,7 @@ class Gather {
   // Asks for the first of a tile's sources that are not in the cache, so that memory stays busy
   // while the block multiplies. Eight lanes share a line of 128 bytes.
   BIFURDGL_DEVICE void fetch_ahead(int turn) const {
-    if (!packed || !plan_.marked) return;
+    if (!packed || !plan.marked) return;
     const Share own = own_share(turn);
     const T* const line = sum_.gathered.data + (column & -8 * pack_size<T>);
 #pragma unroll
@@ -175,7 +173,7 @@ class Gather {
 
   // Computes the parts of the tile's rows.
   BIFURDGL_DEVICE void walk(int turn, Share own) const {
-    if (__builtin_expect(own.count > 0 && !(packed && plan_.marked), 1)) {
+    if (__builtin_expect(own.count > 0 && !(packed && plan.marked), 1)) {
       add_batches<false>(own.first, own.count);
     } else if (packed && own.count > 0) {
       add_batches<packed>(own.first, own.count);
@@ -214,7 +212,7 @@ class Gather {
   BIFURDGL_DEVICE Own total(int turn, const At& places, First first) const {
     const Header<R>& scales = header();
     Own t{};
-    if (plan_.schedule) add_scaled(t, scales.gathered, product(turn));
+    if (plan.schedule) add_scaled(t, scales.gathered, product(turn));
     if (const R scale = scales.added[0]; scale != 0) add_scaled(t, scale, first());
     if (const R scale = scales.added[1]; scale != 0) {
       add_scaled(t, scale, places.load(sum_.added[1].data));
@@ -236,13 +234,13 @@ class Gather {
 
  private:
   BIFURDGL_DEVICE Gather(const Sum<T>& sum, const Plan<R>& plan, int operands, int slice)
-      : team(Shape<T, Width>::team(plan.lanes).joined()),
+      : plan(plan),
+        team(Shape<T, Width>::team(plan.lanes).joined()),
         layout(team, Width > 0 ? operands : 0, plan.batches),
         first_tile(blockIdx.x - slice * plan.row_blocks),
         turns(held(ceil_div(unsigned(plan.tiles - first_tile), plan.row_blocks))),
         column((slice * team.lanes + team.lane()) * pack_size<T>),
         sum_(sum),
-        plan_(plan),
         memory_(shared_memory()) {}
 
   BIFURDGL_DEVICE Stage& stage(int turn) const {
@@ -306,13 +304,12 @@ class Gather {
 #pragma unroll 2
     for (int segment = hub.begin + team.group(); segment < hub.end; segment += team.groups) {
       const Place<T, packed> place(segment, column, int(sum_.width));
-      add_scaled(partial, R(1), place.load_parameter(plan_.segment_sums));
+      add_scaled(partial, R(1), place.load_parameter(plan.segment_sums));
     }
     pack_at(layout.carries + team.group() * layout.row) = partial;
   }
 
   const Sum<T>& sum_;
-  const Plan<R>& plan_;
   char* const memory_;
 };
 

@@ -68,12 +68,18 @@ BIFURDGL_DEVICE void finish_copies() {
 #endif
 }
 
-// From sm_90 on, a launch may start while the one before it still runs. This waits until that one
-// is complete, and then lets the next one start. Up to here a kernel may therefore read what was
-// written two or more launches ago, and nothing newer. Every thread must call it.
+// From sm_90 on, a launch may start while the one before it still runs, once all of that one's
+// threads have called admit_next_launch. Every thread must call await_previous_launch before it
+// touches what an unfinished launch may use.
+BIFURDGL_DEVICE void admit_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 BIFURDGL_DEVICE void await_previous_launch() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 

@@ -40,15 +40,6 @@ bool is_packed(const BackwardHop<T>& hop) {
                        hop.carried[1].data, hop.weight, hop.input, hop.out);
 }
 
-// Such a hop runs on the forward kernel, which needs fewer registers.
-template <class T>
-bool only_sums(const BackwardHop<T>& hop) {
-  const bool scales = hop.coeff.factor || hop.coeff.constant != 1;
-  return hop.out && hop.f.is_identity() &&
-         !(scales || hop.basis || hop.projected || hop.carried[0].data || hop.carried[1].data ||
-           hop.weight);
-}
-
 template <class Body>
 void with_packing(bool packed, Body body) {
   packed ? body(std::true_type{}) : body(std::false_type{});
@@ -112,11 +103,7 @@ class Launcher {
   }
 
   void operator()(const BackwardHop<T>& hop) {
-    if (only_sums(hop)) {
-      ForwardHop<T> plain;
-      plain.sum = hop.sum, plain.out_width = hop.out_width, plain.out = hop.out;
-      return (*this)(plain);
-    }
+    if (hop.only_sums()) return (*this)(hop.as_forward());
     with_variant<T>(hop, [&](auto width, auto packed) {
       sum_segments(hop.sum);
       const Plan<R> plan = divide<width>(hop.sum, backward_threads<T>(width), packed);
@@ -177,8 +164,10 @@ class Launcher {
     }
     if (device_) {
       plan.tf32 = device_->call.tf32;
-      const bool fits = matrix.cols * sum.width * int64_t(sizeof(T)) <= device_->cache_bytes;
-      plan.marked = packed && !fits && matrix.schedule.marked_col;
+      // A launch adds up parts from two launches earlier before it waits, so those must be done.
+      plan.hurries = turn_ == 0;
+      plan.is_large = matrix.cols * sum.width * int64_t(sizeof(T)) > device_->cache_bytes;
+      plan.marked = packed && plan.is_large && matrix.schedule.marked_col;
       plan.col = plan.marked ? matrix.schedule.marked_col : matrix.col;
     }
     plan.lanes = Shape<T, Width>::team(Shape<T, Width>::lanes_for(sum.width)).lanes;

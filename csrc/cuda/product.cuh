@@ -84,11 +84,14 @@ template <int Width, class T, int N, bool packed>
 BIFURDGL_DEVICE void fill_operand(const Team& team, const SharedRows<Pack<T>>& tile,
                                   const Wides<T, N>& numbers, const Places<T, N, packed>& places,
                                   bool tf32) {
+  const auto fill = [&](bool rounds) {
 #pragma unroll
-  for (int r = 0; r < N; ++r) {
-    tile(team.group() + r * team.groups, team.lane()) =
-        Products<T, Width>::operand(places.of[r].trim(numbers[r]), tf32);
-  }
+    for (int r = 0; r < N; ++r) {
+      tile(team.group() + r * team.groups, team.lane()) =
+          Products<T, Width>::operand(places.of[r].trim(numbers[r]), rounds);
+    }
+  };
+  std::is_same_v<T, float>&& tf32 ? fill(true) : fill(false);
 }
 
 }  // namespace bifurdgl::cuda

@@ -29,10 +29,15 @@ class Tiling {
   Tiling(const int32_t* rowptr, int32_t rows, int most_entries, int multiprocessors)
       : rowptr_(rowptr), rows_(rows), most_entries_(most_entries) {
     int low = least_budget, high = most_entries_ + tile_rows * row_cost;
-    const int64_t rounds = (count(high) + multiprocessors - 1) / multiprocessors;
+    const int64_t tiles = (count(high) + multiprocessors - 1) / multiprocessors * multiprocessors;
+    // Products take rows eight at a time, and the tallest tile sets the pace.
+    while (most_rows_ > 8 && rows * 9ll < (most_rows_ - 8) * 8 * tiles) {
+      most_rows_ -= 8;
+    }
+    if (count(high) > tiles) most_rows_ = tile_rows;
     while (low < high) {
       const int middle = (low + high) / 2;
-      count(middle) <= rounds* multiprocessors ? high = middle : low = middle + 1;
+      count(middle) <= tiles ? high = middle : low = middle + 1;
     }
     std::vector<Tile> pieces;
     for (int32_t row = 0, end; row < rows; row = end) {
@@ -53,7 +58,7 @@ class Tiling {
   int32_t tile_end(int32_t row, int budget) const {
     int32_t rows = 1;
     for (int32_t step = tile_rows / 2; step > 0; step /= 2) {
-      if (rows + step > rows_ - row) continue;
+      if (rows + step > std::min(most_rows_, rows_ - row)) continue;
       const int32_t entries = rowptr_[row + rows + step] - rowptr_[row];
       if (entries <= std::min(most_entries_, budget - (rows + step) * row_cost)) rows += step;
     }
@@ -82,6 +87,7 @@ class Tiling {
 
   const int32_t* const rowptr_;
   const int32_t rows_, most_entries_;
+  int32_t most_rows_ = tile_rows;
 };
 
 }  // namespace bifurdgl::cuda

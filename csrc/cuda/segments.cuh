@@ -10,7 +10,7 @@ template <class T, bool packed>
 struct SegmentSteps : NoSteps {
   static constexpr int operands = 0;
 
-  Gather<T, sliced, packed> gather;
+  const Gather<T, sliced, packed> gather;
   const Plan<Real<T>>& plan;
   const int width;
 

@@ -8,52 +8,35 @@
 
 namespace bifurdgl::cuda {
 
-// Rounds a float to the bits that `mask` keeps.
-BIFURDGL_DEVICE uint32_t rounded(uint32_t bits, uint32_t mask) {
-  const float x = bits_as<float>(bits);
-  return x == x ? (bits + -mask / 2) & mask : 0x7fffffff;
-}
+// The nearest TF32 number. This can turn a NaN into zero.
+BIFURDGL_DEVICE uint32_t nearest_tf32(uint32_t bits) { return (bits + 0x1000) & ~0x1fffu; }
 
-// The bits of a float that one TF32 number holds, and that two do.
-inline constexpr uint32_t tf32_bits = ~0x1fffu, split_bits = ~3u;
-
-// A thread's four numbers of a row or column, out of the 16 that one step sums over.
-// With `split`, a float is the sum of two TF32 numbers.
+// A thread's four numbers of a row or column, out of the 16 that one step sums over. With `split`,
+// a float is the sum of two TF32 numbers. The low ones have random signs, so it does no harm that
+// tensor cores cut them short, and that their product is left out.
 template <class T, bool split>
 struct Factor {
   static constexpr int words = Pack<T, 4>::words;
   uint32_t high[words], low[split ? words : 1];
 
-  // Each warp reads the whole of a tile, so its numbers were rounded once, as they were written.
-  static BIFURDGL_DEVICE Factor of_tile(const Pack<T, 4>& x) {
-    return of(x, [](uint32_t bits) { return split ? bits & tf32_bits : bits; });
-  }
-
-  // Rounding gives the low parts random signs, so their product, which is left out, has no bias.
-  static BIFURDGL_DEVICE Factor of_weight(const Pack<T, 4>& x, uint32_t half_unit) {
-    return of(x, [=](uint32_t bits) { return split ? (bits + half_unit) & tf32_bits : bits; });
-  }
-
- private:
-  template <class High>
-  static BIFURDGL_DEVICE Factor of(const Pack<T, 4>& x, High high_part) {
-    Factor factor;
+  Factor() = default;
+  BIFURDGL_DEVICE explicit Factor(const Pack<T, 4>& x) {
 #pragma unroll
     for (int i = 0; i < words; ++i) {
-      factor.high[i] = high_part(x.word[i]);
-      if constexpr (split) factor.low[i] = bits_as<uint32_t>(x[i] - bits_as<float>(factor.high[i]));
+      high[i] = split ? nearest_tf32(x.word[i]) : x.word[i];
+      if constexpr (split) low[i] = bits_as<uint32_t>(x[i] - bits_as<float>(high[i]));
     }
-    return factor;
   }
 };
 
-// sum += (top, bottom) * right, over 16 terms.
-template <class T, bool split>
+// sum += (top, bottom) * right, over 16 terms, or for floats over the first 8 if `halved`.
+template <bool halved = false, class T, bool split>
 BIFURDGL_DEVICE void multiply_step(float (&sum)[4], const Factor<T, split>& top,
                                    const Factor<T, split>& bottom, const Factor<T, split>& right) {
   const auto add = [](float (&to)[4], const uint32_t* a, const uint32_t* b, const uint32_t* c) {
 #pragma unroll
-    for (int i = 0; i < Factor<T, split>::words; i += 2) multiply_add<T>(to, a + i, b + i, c + i);
+    for (int i = 0; i < (halved ? 2 : Factor<T, split>::words); i += 2)
+      multiply_add<T>(to, a + i, b + i, c + i);
   };
   if constexpr (split) {
     // Tensor cores round towards zero, which over a long sum and 64 layers would shrink the signal.
@@ -117,9 +100,12 @@ struct TensorProducts {
   // The form in which a product takes its numbers. Tensor cores would cut a float short.
   static BIFURDGL_DEVICE Pack<T> operand(const Wide<T>& numbers, bool tf32) {
     Pack<T> pack = Pack<T>::of(numbers);
-    if constexpr (std::is_same_v<T, float>) {
+    if (std::is_same_v<T, float> && tf32) {
 #pragma unroll
-      for (uint32_t& word : pack.word) word = rounded(word, tf32 ? tf32_bits : split_bits);
+      for (uint32_t& word : pack.word) {
+        const float x = bits_as<float>(word);
+        word = x == x ? nearest_tf32(word) : 0x7fffffff;
+      }
     }
     return pack;
   }
@@ -140,8 +126,8 @@ struct TensorProducts {
                                        const WeightColumns<T, Width>& weight, int height, bool tf32,
                                        Body body) {
     with_split(tf32, [&](auto split) {
-      if (height > 16) return multiply_rows<split, 2>(seat, tile, weight, height, body);
-      multiply_rows<split, 1>(seat, tile, weight, height, body);
+      if (height > 16) return multiply_rows<split, 2>(seat, tile, weight, body);
+      multiply_rows<split, 1>(seat, tile, weight, body);
     });
   }
 
@@ -153,7 +139,12 @@ struct TensorProducts {
     BIFURDGL_DEVICE void add(Seat seat, const Operand& x, const Operand& s, int height, bool tf32) {
       with_split(tf32, [&](auto split) {
 #pragma unroll 1
-        for (int node = 0; node < height; node += 16) add_nodes<split>(seat, x, s, node);
+        for (int node = 0; node < height; node += 16) {
+          if constexpr (decltype(split)::value && Width <= 64) {
+            if (height - node <= 8) return add_nodes<true, true>(seat, x, s, node);
+          }
+          add_nodes<split, false>(seat, x, s, node);
+        }
       });
     }
 
@@ -211,11 +202,11 @@ struct TensorProducts {
             column.word[k] = rows[k].word[i];
           }
         }
-        columns[i] = Factor<T, split>::of_tile(column);
+        columns[i] = Factor<T, split>(column);
       }
     }
 
-    template <bool split>
+    template <bool split, bool halved>
     BIFURDGL_DEVICE void add_nodes(Seat seat, const Operand& x, const Operand& s, int node) {
       Factor<T, split> of_x[tall], of_s[wide];
       read_columns(seat, x, node, top(seat) + dealt(seat.g), of_x);
@@ -224,7 +215,7 @@ struct TensorProducts {
       for (int i = 0; i < tall / 2; ++i) {
 #pragma unroll
         for (int j = 0; j < wide; ++j)
-          multiply_step(sum_[i][j], of_x[2 * i], of_x[2 * i + 1], of_s[j]);
+          multiply_step<halved>(sum_[i][j], of_x[2 * i], of_x[2 * i + 1], of_s[j]);
       }
     }
 
@@ -242,12 +233,8 @@ struct TensorProducts {
 
   template <bool split, int halves, class Body>
   static BIFURDGL_DEVICE void multiply_rows(Seat seat, const Operand& tile,
-                                            const WeightColumns<T, Width>& weight, int height,
-                                            Body body) {
+                                            const WeightColumns<T, Width>& weight, Body body) {
     using Fours = Numbers<Pack<T, 4>, pack_size<T> / 4>;
-    // The last term is zero. It keeps the compiler from splitting the weight once, outside the loop
-    // over tiles, which would take three times the registers.
-    const uint32_t half_unit = -tf32_bits / 2 + height / (2 * tile_rows);
     float sum[halves][4] = {};
 #pragma unroll
     for (int i = 0; i < weight.packs; ++i) {
@@ -256,15 +243,14 @@ struct TensorProducts {
       for (int r = 0; r < 2 * halves; ++r) {
         rows[r] = bits_as<Fours>(Pack<T>(tile(seat.g + 8 * r, weight.position(seat, i))));
       }
-      const auto columns = bits_as<Fours>(weight.pack[i]);
+      const auto columns = bits_as<Fours>(split ? unhoisted(weight.pack[i]) : weight.pack[i]);
 #pragma unroll
       for (int j = 0; j < pack_size<T> / 4; ++j) {
         using Own = Factor<T, split>;
-        const Own right = Own::of_weight(columns[j], half_unit);
+        const Own right(columns[j]);
 #pragma unroll
         for (int h = 0; h < halves; ++h) {
-          multiply_step(sum[h], Own::of_tile(rows[2 * h][j]), Own::of_tile(rows[2 * h + 1][j]),
-                        right);
+          multiply_step(sum[h], Own(rows[2 * h][j]), Own(rows[2 * h + 1][j]), right);
         }
       }
     }
@@ -273,6 +259,13 @@ struct TensorProducts {
       const Numbers<float, 2> pair{{sum[r / 2][r % 2 * 2], sum[r / 2][r % 2 * 2 + 1]}};
       body(seat.g + 8 * r, seat.warp * 8 + 2 * seat.t, pair);
     }
+  }
+
+  // Splitting the weight once, outside the loop over tiles, would take three times the registers.
+  static BIFURDGL_DEVICE Pack<T> unhoisted(Pack<T> pack) {
+#pragma unroll
+    for (uint32_t& word : pack.word) word = opaque(word);
+    return pack;
   }
 };
 

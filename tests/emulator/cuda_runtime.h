@@ -75,7 +75,9 @@ void multiply_add(Format format, Fragments& fragments, Site site);
 
 void start_copy(void* to, const void* from, size_t bytes);
 void finish_copies();
+void admit_next_launch();
 void await_previous_launch();
+void read_earlier_results();
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& thread);

@@ -24,6 +24,7 @@ void start_copy(Item* to, const Item* from) {
   *to = *from;  // which the sanitizers check
   emulator::start_copy(to, from, sizeof(Item));
 }
+using emulator::admit_next_launch;
 using emulator::await_previous_launch;
 using emulator::finish_copies;
 
@@ -37,8 +38,9 @@ struct alignas(16) Words {
   uint32_t word[4];
 };
 
-template <Use>
+template <Use use>
 void load_words(uint32_t (&word)[4], const void* from) {
+  if (use == Use::current) emulator::read_earlier_results();
   const Words words = *static_cast<const Words*>(from);
   std::memcpy(word, words.word, sizeof word);
 }

@@ -69,6 +69,8 @@ const std::function<void()>* kernel_body;
 int order = 0;  // 0 ascending, 1 descending, and otherwise the seed of random orders
 std::mt19937 random_order;
 int64_t launches = 0, early_launches = 0, products = 0;
+// Whether this launch, and the one before, admits the next before it waits.
+bool hurries = false, previous_hurried = false;
 
 [[noreturn]] void fault(const char* what, Site site = {"", 0}) {
   std::fprintf(stderr, "emulator: %s (block %u, %s:%d)\n", what, blockIdx.x, site.file, site.line);
@@ -215,6 +217,13 @@ void finish_copies() {
   fibres[threadIdx.x].copies.clear();
 }
 
+void admit_next_launch() { hurries |= !fibres[threadIdx.x].has_awaited; }
+
+// Before it waits, a thread may count on older launches only if the previous one waited for them.
+void read_earlier_results() {
+  if (previous_hurried && !fibres[threadIdx.x].has_awaited) fault("a launch may be unfinished");
+}
+
 void await_previous_launch() { fibres[threadIdx.x].has_awaited = true; }
 
 cudaError_t allow_shared(const void* kernel, int bytes) {
@@ -243,6 +252,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
 
   ++launches;
   early_launches += config.numAttrs;
+  previous_hurried = hurries && config.numAttrs;
+  hurries = false;
   gridDim = grid;
   blockDim = block;
   kernel_body = &thread;
