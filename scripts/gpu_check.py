@@ -1,4 +1,4 @@
-"""Builds, tests, benchmarks and sanitizes the CUDA kernels, offline and within ten minutes.
+"""Builds, tests, benchmarks and sanitizes the CUDA kernels, offline and within a time limit.
 
 OUT/gpu_check.json is rewritten after every stage, so a failure loses nothing that came before.
 The benchmarks read real graphs from the folder in BIFURDGL_DATA, or from ./data.
@@ -7,6 +7,7 @@ The benchmarks read real graphs from the folder in BIFURDGL_DATA, or from ./data
 import argparse
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -19,15 +20,16 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 FORMAT_VERSION = 1
-TOTAL_SECONDS = 570
+SANITIZER_SECONDS = 60
 # Small cases that between them reach every kernel.
 SANITIZED_TESTS = "hubs or odd_address or tf32"
 
 
 class Stage(NamedTuple):
     command: list[str]
-    seconds: float  # its own limit; all stages together also have TOTAL_SECONDS
+    seconds: float  # its own limit; all stages together also have --seconds
     environment: dict[str, str]
+    spares: float = 0  # of the total time, for the stages after it
 
 
 def stages(out: Path, rehearsal: bool, cells: str = "") -> dict[str, Stage]:
@@ -41,17 +43,17 @@ def stages(out: Path, rehearsal: bool, cells: str = "") -> dict[str, Stage]:
         command = [*pytest, "tests/test_cuda.py", "-k", SANITIZED_TESTS]
         # Within one of torch's cached blocks, a stray access would go unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        return Stage(command if rehearsal else sanitizer + command, 80, uncached)
+        return Stage(command if rehearsal else sanitizer + command, SANITIZER_SECONDS, uncached)
 
     benchmark = [python, "-m", "benchmarks.run", "--device", "cpu" if rehearsal else "cuda"]
     benchmark += ["--out", str(out), "--suite", "gpu"]
-    benchmark += ["--filter", cells or "cora d=64 K=1 train L=64$" * rehearsal]
+    benchmark += ["--filter", cells or ("cora d=64 K=1 train L=64$" if rehearsal else "")]
     # An image's own list may name many architectures; without one, only this GPU's is built.
     build = {"BIFURDGL_CUDA": "1", "TORCH_CUDA_ARCH_LIST": "9.0" if rehearsal else ""}
     return {
         "build": Stage([python, "setup.py", "build_ext", "--inplace"], 180, build),
         "tests": Stage(pytest, 120, {}),
-        "benchmarks": Stage(benchmark, 360, {}),
+        "benchmarks": Stage(benchmark, math.inf, {}, 2 * SANITIZER_SECONDS),
         "memcheck": sanitized("memcheck"),
         "racecheck": sanitized("racecheck"),
     }
@@ -95,6 +97,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "gpu")
     parser.add_argument("--only", nargs="+", choices=list(stages(Path(), False)), help="stages")
+    parser.add_argument("--seconds", type=float, default=570, help="in all (default: 570)")
     parser.add_argument("--filter", default="", metavar="REGEX", help="benchmark cells to run")
     parser.add_argument(
         "--rehearse",
@@ -120,7 +123,8 @@ def main() -> int:
         if options.only and name not in options.only:
             continue
         begun, logged = time.time(), log.stat().st_size
-        status = run(stage, log, min(stage.seconds, started + TOTAL_SECONDS - begun))
+        left = started + options.seconds - begun - (0 if options.only else stage.spares)
+        status = run(stage, log, min(stage.seconds, left))
         last_lines = log.read_bytes()[logged:].decode(errors="replace").splitlines()[-20:]
         outcomes[name] = {
             "status": status,

@@ -14,6 +14,7 @@ import torch
 from layer_cases import CASES, NODES, arguments, as_dgl, looped_edges, width
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -146,6 +147,21 @@ def within(context, model, inputs):
         return eager(model, inputs)
 
 
+class Onlooker(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def checkpointed_under_a_mode(model, inputs):
+    """Backward runs forward again, outside the mode."""
+
+    def call(*leaves):
+        with Onlooker():
+            return checkpoint(model, *leaves, use_reentrant=False)
+
+    return with_grads(call, inputs, model)
+
+
 def counting_flops():
     return FlopCounterMode(display=False)
 
@@ -177,6 +193,7 @@ MODES = {
         within, partial(torch.autograd.graph.saved_tensors_hooks, torch.detach, torch.clone)
     ),
     "dispatch mode": partial(within, counting_flops),
+    "checkpoint under a dispatch mode": checkpointed_under_a_mode,
     "compile": compiled,
 }
 if NEW_TORCH:

@@ -11,7 +11,13 @@ from ..activations import Activation, as_function, fused_name
 from ..checks import check_tensor, checked_array
 from ..graph import Matrix
 from ..runtime import native, workspace
-from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad, needs_single_hops
+from ..runtime.modes import (
+    can_bypass_dispatcher,
+    is_eager,
+    is_transforming,
+    needs_grad,
+    needs_single_hops,
+)
 from ..runtime.plan import Settings, Tensors
 from ..runtime.private import direct_apply
 from .general import plain_layer, wanted_grads
@@ -36,10 +42,7 @@ def run_bank(
         own = (terms.shift * (feat[: matrix.rows] if own is None else own)).to(feat.dtype)
         terms = terms._replace(shift=1.0)
     value = None if matrix.is_constant else matrix.value
-    if not (
-        can_bypass_dispatcher(value, feat, own, weight, bias)
-        and _fuses(matrix, terms, feat, weight)
-    ):
+    if not (is_eager(value, feat, own, weight, bias) and _fuses(matrix, terms, feat, weight)):
         each = terms.of(matrix, feat, own)
         joined = each[0] if len(each) == 1 and terms.order else torch.cat(each, -1)
         return dense(joined, weight, bias, activation)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..checks import check_tensor
 from ..graph import Matrix
 from ..runtime import native
-from ..runtime.modes import can_bypass_dispatcher, is_transforming, needs_grad
+from ..runtime.modes import can_bypass_dispatcher, is_eager, is_transforming, needs_grad
 from ..runtime.plan import SPECS, Plan, Settings, Tensors, is_linear, plan_for, saved_fields
 from ..runtime.private import direct_apply
 from ..runtime.registry import register
@@ -26,11 +26,13 @@ _NO_GRADS = None, None, None
 def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Tensor]:
     """The fused route for these arguments, ready to run."""
     value = None if matrix is None or matrix.is_constant else matrix.value
-    if not ((matrix is None or matrix.pattern.trusted) and can_bypass_dispatcher(value, *tensors)):
-        return lambda: _stack_op(*_arguments(matrix), *tensors, *settings)
-    plan = plan_for(matrix, tensors, settings)
-    if needs_grad(value, *tensors):
+    trusted = matrix is None or matrix.pattern.trusted
+    direct = trusted and can_bypass_dispatcher(value, *tensors)
+    plan = plan_for(matrix, tensors, settings) if direct else None
+    if (direct or (trusted and is_eager(value, *tensors))) and needs_grad(value, *tensors):
         return partial(_apply, plan, matrix, settings, value, *tensors)
+    if plan is None:
+        return lambda: _stack_op(*_arguments(matrix), *tensors, *settings)
     return lambda: plan.forward(_fields(matrix, tensors.feat), tensors)[0]
 
 

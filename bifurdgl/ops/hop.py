@@ -14,7 +14,7 @@ from torch import Tensor
 from ..checks import check_tensor
 from ..graph import Matrix, Pattern
 from ..runtime import native
-from ..runtime.modes import can_bypass_dispatcher, is_watched, needs_grad, needs_single_hops
+from ..runtime.modes import can_bypass_dispatcher, is_eager, needs_grad, needs_single_hops
 from ..runtime.private import is_compiling, is_transforming
 from ..runtime.registry import register_differentiable
 
@@ -48,7 +48,7 @@ def edge_dot(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 def _takes_op() -> bool:
     """A function transform must meet the Function before the dispatcher."""
-    return is_compiling() or (is_watched() and not is_transforming())
+    return is_compiling() or not (is_eager() or is_transforming())
 
 
 def _run_hop(

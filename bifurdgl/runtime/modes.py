@@ -36,9 +36,20 @@ def is_tracing() -> bool:
 
 
 def can_bypass_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether nothing watches the ops, and each tensor's memory holds its values as they are."""
-    if is_watched():
-        return False
+    """Whether nothing watches the ops, and the tensors are plain."""
+    return not is_watched() and _are_plain(tensors)
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether the tensors are plain and real, though a dispatch mode may look on.
+
+    Such a mode must not change what a call saves: `checkpoint` may run it again without the mode.
+    """
+    return not (is_watched() and (is_compiling() or is_tracing())) and _are_plain(tensors)
+
+
+def _are_plain(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether each tensor's memory holds its values as they are."""
     for t in tensors:
         if t is not None and (
             type(t) not in _ORDINARY_TYPES
@@ -120,6 +131,6 @@ def _uploaded(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device)
 
 def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`values` as a read-only tensor, uploaded once, as a copy to a GPU would wait for it."""
-    if is_watched() and (is_compiling() or is_tracing()):
+    if not is_eager():
         return torch.tensor(values, dtype=dtype, device=device)
     return _uploaded(values, dtype, device)
