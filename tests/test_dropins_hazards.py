@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import scipy.sparse
 import torch
+from internals import native_calls
 from layer_cases import CASES, IDS, NODES, SQUARE, arguments, as_dgl, looped_edges, run, width
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,9 +41,9 @@ def test_chebconv_looks_at_its_graph_once_in_1000_calls(dgl, lambda_max, monkeyp
     expected = layer(graph, feat, lambda_max)
     monkeypatch.setattr(reader, "_read", None)
     monkeypatch.setattr(normalize, "_constant", None)
-    with Recorder() as second:
+    with Recorder() as second, native_calls() as calls:
         layer(graph, feat, lambda_max)
-    assert "hop_forward" in second.names and not reading & set(second.names)
+    assert calls and second.names and not reading & set(second.names)
     assert all(torch.equal(layer(graph, feat, lambda_max), expected) for _ in range(998))
 
 
