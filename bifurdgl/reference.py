@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from . import bases
 from .activations import Activation, as_function
@@ -53,11 +54,17 @@ def poly_aggregate(
     edge_weight: Tensor | None = None,
     bias: Tensor | None = None,
     basis: bases.Basis = "monomial",
+    channel_filter: bool = False,
 ) -> Tensor:
     """What `bifurdgl.poly_aggregate` computes."""
     matrix = Matrix(graph, feat, norm, edge_weight)
     thetas = torch.as_tensor(coeffs, dtype=feat.dtype, device=feat.device)
-    thetas, basis = bases.native_form(thetas, basis)
+    axes = 2 if channel_filter else 1
+    if thetas.dim() != axes:
+        expected = "(order + 1, feats)" if channel_filter else "(order + 1,)"
+        raise ValueError(f"coeffs must have shape {expected}, got {tuple(thetas.shape)}")
+    thetas, basis = bases.native_form(thetas.movedim(0, -1), basis)
+    thetas = thetas.movedim(-1, 0)
     powers = [feat]
     for k in range(1, len(thetas)):
         power = matrix @ powers[-1]
@@ -80,20 +87,55 @@ def poly_stack(
     edge_weight: Tensor | None = None,
     bias: Tensor | None = None,
     basis: bases.Basis = "monomial",
+    keep: float = 0.0,
+    step: float = 1.0,
+    feature_norm: str | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    training: bool = True,
+    field: Tensor | None = None,
+    all_layers: bool = False,
 ) -> Tensor:
     """What a `PolyStack` with these parameters computes without dropout, or with one, a `PolyConv`.
 
-    Each parameter's first axis is the number of layers, or 1 when it is shared.
+        Z = P(A) X W + b + field
+        X ← keep · X + step · φ(norm(Z))
+
+    Layer l takes entry l of each parameter, modulo its length, which is therefore the number of
+    layers, the period, or 1. `coeffs` with three axes has a filter for each column. BatchNorm's
+    running statistics have an entry for every layer, and move in place if `training`.
     """
+    check_choice("feature_norm", feature_norm, (None, "batch", "layer"))
+    if field is not None and field.dim() == feat.dim():
+        field = field[None]
+    states = []
     for layer in range(num_layers or max(len(weight), len(coeffs))):
-        feat = poly_aggregate(
+        z = poly_aggregate(
             graph,
             feat @ weight[layer % len(weight)],
             coeffs[layer % len(coeffs)],
-            activation,
             norm=norm,
             edge_weight=edge_weight,
-            bias=None if bias is None else bias[layer % len(bias)],
+            bias=_entry(bias, layer),
             basis=basis,
+            channel_filter=coeffs.dim() == 3,
         )
-    return feat
+        if field is not None:
+            z = z + field[layer % len(field)]
+        affine = _entry(norm_weight, layer), _entry(norm_bias, layer)
+        if feature_norm == "layer":
+            z = functional.layer_norm(z, z.shape[-1:], *affine)
+        elif feature_norm == "batch":
+            running = _entry(running_mean, layer), _entry(running_var, layer)
+            z = functional.batch_norm(z.flatten(0, -2), *running, *affine, training).view_as(z)
+        update = step * as_function(activation)(z)
+        feat = keep * feat[: len(z)] + update if keep else update
+        if all_layers:
+            states.append(feat)
+    return torch.stack(states) if all_layers else feat
+
+
+def _entry(tensor: Tensor | None, layer: int) -> Tensor | None:
+    return None if tensor is None else tensor[layer % len(tensor)]
