@@ -1,5 +1,6 @@
 """Which route a call takes, how short it is, and that every route gives the same answer."""
 
+import re
 import subprocess
 import sys
 from functools import partial
@@ -15,7 +16,7 @@ import bifurdgl
 from bifurdgl import nn, poly_aggregate, prepare
 from bifurdgl.graph.matrix import Reordered
 from bifurdgl.ops import numbering
-from bifurdgl.runtime import native, plan
+from bifurdgl.runtime import native, plan, private
 
 EDGES = awkward_edges()
 each_instruction_set = pytest.mark.parametrize("device", INSTRUCTION_SETS, indirect=True)
@@ -239,6 +240,19 @@ outs = stack(graph, feat, weight), reference.poly_stack(
 )
 torch.testing.assert_close(*[(out, torch.autograd.grad(out.sum(), weight)) for out in outs])
 """
+
+
+def test_private_modules_of_torch_are_named_in_one_file():
+    sources = Path(bifurdgl.__file__).parent.rglob("*.py")
+    named = r"torch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]"
+    users = {path.name for path in sources if re.search(named, path.read_text(encoding="utf-8"))}
+    assert users <= {"private.py"}
+
+
+def test_the_stand_in_for_torchs_tree_map_reaches_every_tensor():
+    nested = {"loss": torch.ones(1), "more": ([torch.zeros(1)], "text")}
+    for map_only in (private.map_only, private._map_by_fx):
+        assert map_only(torch.Tensor, float, nested) == {"loss": 1, "more": ([0], "text")}
 
 
 def test_private_names_that_torch_drops_break_nothing():

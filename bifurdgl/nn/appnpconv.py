@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from ..activations import is_plain
 from ..graph import Graph
 from ..ops.aggregate import as_tensor, graph_for
 from ..ops.normalize import reweighted
 from ..ops.route import run_layers
 from ..ops.terms import Terms
 from ..runtime.plan import Settings, Tensors
-from .dropin import as_count, as_factor, as_floating, spared, square_matrix, widened
+from .dropin import as_count, as_factor, as_floating, is_active, spared, square_matrix, widened
 
 
 class APPNPConv(nn.Module):
@@ -33,8 +32,7 @@ class APPNPConv(nn.Module):
         feat = widened(feat, alpha, alpha if isinstance(alpha, Tensor) and alpha.dim() else None)
         adjacency = graph_for(graph, feat)
         matrix = square_matrix(adjacency, feat, edge_weight, "both")
-        feat = spared(feat, matrix)
-        drops = not is_plain(drop, nn.Dropout) or (drop.training and drop.p)
+        feat, drops = spared(feat, matrix.value), is_active(drop)
         if not (drops or isinstance(alpha, Tensor)):
             coeffs = (*[alpha * (1 - alpha) ** j for j in range(k)], (1 - alpha) ** k)
             return run_layers(matrix, Tensors(feat, coeffs=as_tensor(coeffs, feat)), Settings())

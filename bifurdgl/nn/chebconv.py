@@ -14,15 +14,9 @@ from ..graph import Adjacency, Graph, Matrix, is_dgl_graph
 from ..ops.aggregate import graph_for
 from ..ops.hop import edge_dot
 from ..ops.terms import Terms
-from ..runtime.modes import (
-    as_literal,
-    can_read,
-    constant,
-    is_compiling,
-    needs_grad,
-)
+from ..runtime.modes import as_literal, can_read, constant, is_compiling
 from ..runtime.private import version_of
-from .dropin import as_count, as_floating, fusable_weight, square_matrix, widened
+from .dropin import as_count, as_floating, fusable_weight, spared, square_matrix, widened
 from .filter_bank import through_linear
 
 LambdaMax = Tensor | Sequence[float] | float | None
@@ -55,8 +49,7 @@ class ChebConv(nn.Module):
         adjacency = graph_for(graph, feat, weight, self._k)
         matrix = square_matrix(adjacency, feat, None)
         lambdas = _checked_lambda(lambda_max, adjacency, feat.shape[-1])
-        if isinstance(lambdas, Tensor) and needs_grad(lambdas):
-            feat = feat.clone()  # backward reads it, and its owner may go on to write to it
+        feat = spared(feat, lambdas) if isinstance(lambdas, Tensor) else feat
         matrix, scale, shift = _scaled_laplacian(graph, matrix, lambdas, feat.dim())
         terms = Terms(self._k - 1, 0, "chebyshev", scale, shift)
         return through_linear(matrix, terms, feat, linear, weight, self.activation or None)

@@ -93,9 +93,9 @@ def widened(feat: Tensor, partner: object, weight: Tensor | None) -> Tensor:
     return feat.to(weight.dtype) if reaches else feat
 
 
-def spared(feat: Tensor, matrix: Matrix) -> Tensor:
-    """`feat`, or a copy if a hop's backward reads it: DGL's layers let `h += conv(g, h)` work."""
-    return feat.clone() if needs_grad(matrix.value) else feat
+def spared(feat: Tensor, factor: Tensor) -> Tensor:
+    """`feat`, or a copy if the factor's gradient reads it: in DGL, `h += conv(g, h)` works."""
+    return feat.clone() if needs_grad(factor) else feat
 
 
 def spared_for_product(feat: Tensor, weight: Tensor) -> Tensor:
@@ -125,6 +125,11 @@ def square_matrix(
         if not lowest > 0:
             raise dgl_error(f"edge_weight must be positive, got {lowest}")
     return normalized(adjacency, "both", feat.dtype, feat.device, edge_weight)
+
+
+def is_active(dropout: nn.Dropout) -> bool:
+    """Whether it drops anything, or has hooks or was replaced, and so must be called."""
+    return not is_plain(dropout, nn.Dropout) or bool(dropout.training and dropout.p)
 
 
 def fusable_weight(linear: nn.Module) -> Tensor | None:

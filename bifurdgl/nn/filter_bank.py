@@ -32,7 +32,7 @@ def filter_bank(
     # At equal cost, the bank wins unless it would fall back to single hops and the stack need not.
     ties = not (terms.is_power and (needs_grad(matrix.value) or is_compiling()))
     if isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=ties):
-        return run_bank(matrix, terms, spared(feat, matrix), own, weight, bias, activation)
+        return run_bank(matrix, terms, spared(feat, matrix.value), own, weight, bias, activation)
     feat = spared_for_product(feat, weight)
     if terms.first < terms.order:
         return as_function(activation)(_side_by_side(matrix, terms, feat, weight, bias, own))
@@ -76,5 +76,5 @@ def through_linear(
     """`linear` of the terms side by side. Without its `fusable_weight`, it is called."""
     if weight is not None:
         return filter_bank(matrix, terms, feat, weight, linear.bias, activation)
-    joined = torch.cat(terms.of(matrix, spared(for_product(feat), matrix)), -1)
+    joined = torch.cat(terms.of(matrix, spared(for_product(feat), matrix.value)), -1)
     return as_function(activation)(linear(joined))

@@ -66,9 +66,7 @@ class GINConv(nn.Module):
         matrix, scales = message_matrix(adjacency, _NORMS[self._aggregator_type], feat, edge_weight)
         # Reading a number on a GPU would wait for it.
         is_number = gain.is_cpu and can_read(gain) and not (needs_grad(gain) or needs_single_hops())
-        terms = Terms(first=1, shift=float(gain) if is_number else gain)
-        if needs_grad(gain):
-            feat = feat.clone()  # backward reads it, and its owner may go on to write to it
+        terms, feat = Terms(first=1, shift=float(gain) if is_number else gain), spared(feat, gain)
         if weight is not None and isinstance(function, nn.Linear):
             return filter_bank(matrix, terms, feat, weight, function.bias, self.activation, own)
         if scales is not None or not is_alike:
@@ -76,7 +74,7 @@ class GINConv(nn.Module):
             out = add_broadcast("the destinations' feat", kept, sum_messages(matrix, feat, scales))
         elif own is None and matrix.pattern.is_square:
             coeffs = nn.functional.pad(gain, (0, 1), value=1.0)
-            out = run_layers(matrix, Tensors(spared(feat, matrix), None, coeffs), Settings())
+            out = run_layers(matrix, Tensors(spared(feat, matrix.value), None, coeffs), Settings())
         else:
-            (out,) = terms.of(matrix, spared(feat, matrix), own)
+            (out,) = terms.of(matrix, spared(feat, matrix.value), own)
         return as_function(self.activation)(out if function is None else function(out))

@@ -10,8 +10,6 @@ from ..graph import Adjacency, Matrix
 from ..ops.aggregate import Features
 from ..ops.hop import hop
 from ..ops.normalize import normalized, reweighted
-from ..ops.route import as_matrix
-from ..ops.terms import Terms
 from .dropin import as_floating, dgl_error, spared
 
 
@@ -65,11 +63,11 @@ def message_matrix(
 def sum_messages(matrix: Matrix, feat: Tensor, scales: Tensor | None) -> Tensor:
     """A · feat, with each entry's message times its row of `scales`, broadcast after axis 0."""
     if scales is None:
-        return Terms().hop(matrix, spared(feat, matrix), 1.0)
-    value, entries, scales = matrix.value, matrix.pattern.entries, scales.to(feat.dtype)
+        return hop(matrix, spared(feat, matrix.value))
+    value, scales = matrix.value, scales.to(feat.dtype)
     by_edge, by_row = matrix.pattern.halves()
     # Both steps are hops, whose sums, unlike a scatter's, come in a fixed order.
-    messages = hop(Matrix(by_edge, value), as_matrix(feat)).view(entries, *feat.shape[1:])
+    messages = hop(Matrix(by_edge, value), feat)
     try:
         messages = (messages.movedim(0, -1) * scales.movedim(0, -1)).movedim(-1, 0)
     except RuntimeError as error:
@@ -77,8 +75,7 @@ def sum_messages(matrix: Matrix, feat: Tensor, scales: Tensor | None) -> Tensor:
             f"edge_weight's channels must broadcast with {tuple(feat.shape[1:])}, "
             f"got {tuple(scales.shape[1:])}"
         ) from error
-    summed = hop(Matrix(by_row, torch.ones_like(value)), as_matrix(messages))
-    return summed.view(matrix.rows, *messages.shape[1:])
+    return hop(Matrix(by_row, torch.ones_like(value)), messages)
 
 
 def add_broadcast(name: str, addend: Tensor, total: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ..graph import Graph, Matrix
 from ..ops.aggregate import Features, graph_for
 from ..ops.normalize import in_degrees
 from ..ops.terms import Terms
-from .dropin import as_count, dgl_error, dgl_layer, fusable_weight, widened
+from .dropin import as_count, dgl_error, dgl_layer, fusable_weight, is_active, widened
 from .filter_bank import filter_bank
 from .messages import add_broadcast, destinations, message_matrix, split_pair, sum_messages
 
@@ -74,7 +74,7 @@ class SAGEConv(nn.Module):
         if self._aggre_type not in _NORMS:
             return dgl_layer("SAGEConv", graph).forward(self, graph, feat, edge_weight)
         (feat, own), drop = split_pair(feat, self), self.feat_drop
-        if not is_plain(drop, nn.Dropout) or (drop.training and drop.p):
+        if is_active(drop):
             feat, own = drop(feat), None if own is None else drop(own)
         weight = fusable_weight(self.fc_neigh)
         feat = widened(feat, own, weight)

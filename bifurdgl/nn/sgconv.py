@@ -66,7 +66,7 @@ class SGConv(NeedsInEdges):
         if self._k:
             matrix = square_matrix(adjacency, feat, edge_weight)
             power = as_tensor((0,) * self._k + (1,), feat)
-            feat = run_layers(matrix, Tensors(spared(feat, matrix), None, power), Settings())
+            feat = run_layers(matrix, Tensors(spared(feat, matrix.value), None, power), Settings())
         else:
             feat = feat.clone()
         return feat if self.norm is None or isinstance(self.norm, nn.Module) else self.norm(feat)

@@ -5,6 +5,7 @@ function transform.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..checks import check_tensor
 from ..graph import Matrix, Pattern
 from ..runtime import native
-from ..runtime.modes import can_bypass_dispatcher, is_eager, needs_grad, needs_single_hops
+from ..runtime.modes import are_plain, is_tracing, is_watched, needs_grad, needs_single_hops
 from ..runtime.private import is_compiling, is_transforming
 from ..runtime.registry import register_differentiable
 
@@ -26,29 +27,36 @@ _HOP, _EDGE_DOT = native.extension.HopCall(), native.extension.EdgeDotCall()
 def hop(matrix: Matrix, source: Tensor, scale: float = 1.0, *addends: Addend) -> Tensor:
     """scale · A source + Σ s · u, for up to two addends (u, s). One whose s is 0 is not read.
 
-    `source` is (cols, width), and the addends and the result are (rows, width), in one dtype.
+    `source` is (cols, ...), and the addends and the result are (rows, ...), in one dtype.
     """
     if len(addends) > 2:
         raise ValueError(f"a hop takes at most 2 addends, got {len(addends)}")
+    if source.dim() != 2:
+        flat = [(as_matrix(addend), factor) for addend, factor in addends]
+        return hop(matrix, as_matrix(source), scale, *flat).view(matrix.rows, *source.shape[1:])
     first, second = (*addends, _ABSENT, _ABSENT)[:2]
-    terms = source, scale, *first, *second
-    if _takes_op():
+    terms, watched = (source, scale, *first, *second), is_watched()
+    if watched and _takes_op():
         return _hop_op(*matrix.arguments(), *terms)
     if needs_single_hops() or needs_grad(matrix.value, source, first[0], second[0]):
-        return _Hop.apply(matrix.held, matrix.value, *terms)
-    return _Hop.forward(matrix.held, matrix.value, *terms)
+        return _Hop.apply(matrix.held, matrix.value, *terms, watched)
+    return _Hop.forward(matrix.held, matrix.value, *terms, watched)
 
 
 def edge_dot(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """⟨left[row], right[col]⟩ for each entry."""
-    if _takes_op():
+    if (watched := is_watched()) and _takes_op():
         return _edge_dot_op(*pattern.arguments(), left, right)
-    return _EdgeDot.apply(pattern, left, right)
+    return _EdgeDot.apply(pattern, left, right, watched)
+
+
+def as_matrix(feat: Tensor) -> Tensor:
+    return feat if feat.dim() == 2 else feat.reshape(feat.shape[0], math.prod(feat.shape[1:]))
 
 
 def _takes_op() -> bool:
-    """A function transform must meet the Function before the dispatcher."""
-    return is_compiling() or not (is_eager() or is_transforming())
+    """A tracer must see the op, but a function transform must meet the Function first."""
+    return is_compiling() or (is_tracing() and not is_transforming())
 
 
 def _run_hop(
@@ -111,8 +119,9 @@ def map_over_batch(
 class _Hop(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> Tensor:
-        matrix, terms = args[0].with_value(args[1]), args[2:]
-        if matrix.pattern.trusted and can_bypass_dispatcher(args[1], terms[0], terms[2], terms[4]):
+        held, value, *terms, watched = args
+        matrix = held.with_value(value)
+        if not watched and matrix.pattern.trusted and are_plain(value, *terms[::2]):
             return _run_hop(matrix, *terms)
         return _hop_forward_op(*matrix.arguments(), *terms)
 
@@ -167,23 +176,23 @@ class _Hop(torch.autograd.Function):
 class _EdgeDot(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> Tensor:
-        pattern, left, right = args
-        if pattern.trusted and can_bypass_dispatcher(left, right):
+        pattern, left, right, watched = args
+        if not watched and pattern.trusted and are_plain(left, right):
             return _run_edge_dot(pattern, left, right)
         return _edge_dot_forward_op(*pattern.arguments(), left, right)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.pattern = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+        ctx.save_for_backward(*inputs[1:3])
+        ctx.save_for_forward(*inputs[1:3])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (left, right), needed = ctx.saved_tensors, ctx.needs_input_grad
         matrix = Matrix(ctx.pattern, grad)
         left_grad = hop(matrix, right) if needed[1] else None
-        return None, left_grad, hop(matrix.transposed(), left) if needed[2] else None
+        return None, left_grad, hop(matrix.transposed(), left) if needed[2] else None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
@@ -205,11 +214,11 @@ _hop_op, _hop_forward_op = register_differentiable(
     "Tensor? first, float first_scale, Tensor? second, float second_scale) -> Tensor",
     lambda *args: _run_hop(Matrix.of_arguments(args[:-6]).checked(), *args[-6:]),
     lambda value, rowptr, *args: args[-6].new_empty((rowptr.shape[0] - 1, args[-6].shape[1])),
-    lambda *args: _Hop.apply(Pattern.of_arguments(args[1:-6]), args[0], *args[-6:]),
+    lambda *args: _Hop.apply(Pattern.of_arguments(args[1:-6]), args[0], *args[-6:], True),
 )
 _edge_dot_op, _edge_dot_forward_op = register_differentiable(
     f"edge_dot({Pattern.SCHEMA.format('')}, Tensor left, Tensor right) -> Tensor",
     lambda *args: _run_edge_dot(Pattern.of_arguments(args[:-2]).checked(), *args[-2:]),
     lambda _, col, *args: col.new_empty(col.shape, dtype=native.real_dtype(args[-1].dtype)),
-    lambda *args: _EdgeDot.apply(Pattern.of_arguments(args[:-2]), *args[-2:]),
+    lambda *args: _EdgeDot.apply(Pattern.of_arguments(args[:-2]), *args[-2:], True),
 )

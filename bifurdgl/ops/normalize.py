@@ -7,12 +7,7 @@ from ..checks import FLOAT_DTYPES, check_choice, check_tensor
 from ..graph import Adjacency, Graph, Matrix, Pattern, adjacency_of
 from ..graph.reader import leads_with_destinations
 from ..runtime import native
-from ..runtime.modes import (
-    OLD_COMPILER,
-    as_literal,
-    is_compiling,
-    lasting_tensors,
-)
+from ..runtime.modes import OLD_COMPILER, as_literal, is_compiling, lasting_tensors
 from .hop import edge_dot, hop
 
 NORMS = ("both", "right", "left", "none")
@@ -108,8 +103,7 @@ def in_degrees(adjacency: Adjacency, feat: Tensor) -> Tensor:
     if adjacency.weight is None:
         return adjacency.entries(feat.device).pattern.rowptr.diff().to(real)
     matrix = weighted(adjacency, real, feat.device, None)
-    sizes = Matrix(matrix.pattern, matrix.value.abs())
-    return hop(sizes, sizes.value.new_ones((matrix.cols, 1))).squeeze(1)
+    return hop(Matrix(matrix.pattern, matrix.value.abs()), matrix.value.new_ones(matrix.cols))
 
 
 def _constant(adjacency: Adjacency, norm: str, real: torch.dtype, device: torch.device) -> Matrix:

@@ -10,17 +10,6 @@ from .hop import Addend
 Operator = Callable[..., Tensor]
 
 
-def basis_terms(operator: Operator, feat: Tensor, order: int, basis: str) -> list[Tensor]:
-    """pₖ(A) feat for k = 0 … order."""
-    terms = [feat]
-    for k in range(order):
-        recurs = basis == "chebyshev" and k > 0
-        terms.append(
-            operator(terms[k], 2.0, (terms[k - 1], -1.0)) if recurs else operator(terms[k], 1.0)
-        )
-    return terms
-
-
 def clenshaw(operator: Operator, terms: Sequence[Addend], basis: str = "monomial") -> Tensor:
     """Σₖ pₖ(A) sₖ uₖ for terms (uₖ, sₖ), each (nodes, width), in len(terms) − 1 hops."""
     chebyshev = basis == "chebyshev"

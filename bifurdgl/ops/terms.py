@@ -1,14 +1,11 @@
 """The terms of a filter bank, from single hops."""
 
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..graph import Matrix
 from .hop import Addend, hop
-from .polynomial import basis_terms
-from .route import as_matrix
 
 
 class Terms(NamedTuple):
@@ -35,13 +32,15 @@ class Terms(NamedTuple):
 
     def of(self, matrix: Matrix, feat: Tensor, own: Tensor | None = None) -> list[Tensor]:
         """Each term, for `feat` (cols, ...). By default, `own` is its first rows."""
-        if self.order != 1:
-            return basis_terms(partial(self.hop, matrix), feat, self.order, self.basis)[
-                self.first :
-            ]
         if own is None:
             own = feat if matrix.pattern.is_square else feat[: matrix.rows]
-        return [own, self.hop(matrix, feat, 1.0, own=own)][self.first :]
+        terms = [own]
+        for k in range(self.order):
+            if k and self.basis == "chebyshev":
+                terms.append(self.hop(matrix, terms[k], 2.0, (terms[k - 1], -1.0)))
+            else:
+                terms.append(self.hop(matrix, terms[k] if k else feat, 1.0, own=terms[k]))
+        return terms[self.first :]
 
     def hop(
         self,
@@ -58,11 +57,9 @@ class Terms(NamedTuple):
         elif shift:
             addends = *addends, (own, lead * shift)
         if isinstance(scale, Tensor):
-            out = scale * Terms().hop(matrix, source, lead)
+            out = scale * hop(matrix, source, lead)
             return sum((factor * addend for addend, factor in addends), out).to(source.dtype)
         if len(addends) == 3:
             (first, first_scale), (second, second_scale), last = addends
             addends = (first.add(second, alpha=second_scale / first_scale), first_scale), last
-        flat = [(as_matrix(addend), factor) for addend, factor in addends]
-        out = hop(matrix, as_matrix(source), float(lead * scale), *flat)
-        return out if source.dim() == 2 else out.view(matrix.rows, *source.shape[1:])
+        return hop(matrix, source, float(lead * scale), *addends)

@@ -35,9 +35,14 @@ def is_tracing() -> bool:
     return private.is_jit_tracing() or private.has_tracing_mode()
 
 
+def is_symbolic() -> bool:
+    """Whether a compiler or a tracer is on. Under any other dispatch mode, tensors are real."""
+    return is_compiling() or is_tracing()
+
+
 def can_bypass_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether nothing watches the ops, and the tensors are plain."""
-    return not is_watched() and _are_plain(tensors)
+    return not is_watched() and are_plain(*tensors)
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -45,10 +50,10 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
     Such a mode must not change what a call saves: `checkpoint` may run it again without the mode.
     """
-    return not (is_watched() and (is_compiling() or is_tracing())) and _are_plain(tensors)
+    return not (is_watched() and is_symbolic()) and are_plain(*tensors)
 
 
-def _are_plain(tensors: tuple[Tensor | None, ...]) -> bool:
+def are_plain(*tensors: Tensor | None) -> bool:
     """Whether each tensor's memory holds its values as they are."""
     for t in tensors:
         if t is not None and (
@@ -76,7 +81,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may look at the values: not in a trace, under vmap or in a CUDA graph."""
-    if is_compiling() or is_transforming() or is_tracing():
+    if is_symbolic() or is_transforming():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -131,6 +136,6 @@ def _uploaded(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device)
 
 def constant(values: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`values` as a read-only tensor, uploaded once, as a copy to a GPU would wait for it."""
-    if not is_eager():
+    if is_watched() and is_symbolic():
         return torch.tensor(values, dtype=dtype, device=device)
     return _uploaded(values, dtype, device)

@@ -30,6 +30,10 @@ def _nothing(*_: object) -> None:
     return None
 
 
+def _map_by_fx(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    return torch.fx.node.map_aggregate(nested, lambda x: function(x) if isinstance(x, kind) else x)
+
+
 _no_change = contextlib.nullcontext
 
 # Only for torch.compile's own tracer, which reads Python code rather than running it.
@@ -40,6 +44,7 @@ count_dispatch_modes = _find("_C._len_torch_dispatch_stack", _always)
 has_storage = _find("_C._has_storage", _always)
 is_lazy_zero = _find("Tensor._is_zerotensor", _never)
 assert_in_graph = _find("_assert_async", _nothing)
+map_only = _find("utils._pytree.tree_map_only", _map_by_fx)
 
 _is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included", _never)
 _PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch", None)

@@ -1,13 +1,12 @@
 """Replay of a training step as a CUDA graph."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from .private import map_only
 
 Result = TypeVar("Result")
 
@@ -60,10 +59,10 @@ class _Replay(Generic[Result]):
                     self._graph = self._capture()
                 self._graph.replay()
             # The next replay overwrites the graph's own outputs.
-            return tree_map_only(torch.Tensor, torch.clone, self._result)
+            return map_only(torch.Tensor, torch.clone, self._result)
 
     def _run(self) -> None:
-        self._result = tree_map_only(torch.Tensor, torch.Tensor.detach, self._step())
+        self._result = map_only(torch.Tensor, torch.Tensor.detach, self._step())
 
     def _run_eagerly(self) -> None:
         # Autograd ties a parameter to the stream that first used it, so this is the capture's.
