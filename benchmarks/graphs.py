@@ -19,9 +19,10 @@ _DEGREES = {
     "photo": (7650, (1, 4, 9, 22, 38, 60, 116, 199, 347, 660, 1434)),
     "pubmed": (19717, (1, 1, 1, 2, 4, 12, 23, 35, 52, 70, 171)),
     "fb100_cornell5": (18660, (1, 8, 27, 64, 119, 186, 264, 343, 453, 584, 3156)),
+    "tolokers": (11758, (1, 3, 9, 30, 90, 235, 497, 827, 1193, 1451, 2138)),
 }
-STAND_INS = {name: f"like:{name}" for name in _DEGREES}
-GENERATED = "mesh:NODES, powerlaw:NODES:DEGREE, molecules:COUNT or like:NAME"
+STAND_INS = {name: f"like:{name}" for name in _DEGREES} | {"minesweeper": "board:10000"}
+GENERATED = "mesh:NODES, board:NODES, powerlaw:NODES:DEGREE, molecules:COUNT or like:NAME"
 BLOCK_MODEL = "blockmodel"
 
 
@@ -32,7 +33,7 @@ def resolve(name: str, data: Path | None, stand_in: str | None = None) -> str:
 
 
 def is_generated(source: str) -> bool:
-    return source.startswith(("mesh:", "powerlaw:", "molecules:", "like:"))
+    return source.startswith(("mesh:", "board:", "powerlaw:", "molecules:", "like:"))
 
 
 @functools.lru_cache(maxsize=2)
@@ -68,6 +69,14 @@ def _mesh(_: np.random.Generator, nodes: int) -> sparse.csr_matrix:
     return _undirected(src, dst, nodes)
 
 
+def _board(_: np.random.Generator, nodes: int) -> sparse.csr_matrix:
+    """A mesh with its diagonals, so that a cell has eight neighbours."""
+    side = math.isqrt(nodes)
+    rows, columns = (np.triu(np.tri(n, k=1), -1) for n in (side + 2, side))
+    cells = sparse.kron(rows, columns, "csr")[:nodes, :nodes]
+    return _undirected(*cells.nonzero(), nodes)
+
+
 def _power_law(random: np.random.Generator, nodes: int, degree: int) -> sparse.csr_matrix:
     """Node i is drawn in proportion to i^(-2/3), which gives degrees the exponent 2.5."""
     ranks = (nodes * random.random((2, nodes * degree // 2)) ** 3).astype(np.int64)
@@ -101,6 +110,7 @@ def _like(random: np.random.Generator, name: str) -> sparse.csr_matrix:
 
 _GENERATORS: dict[str, Callable[..., sparse.csr_matrix]] = {
     "mesh": _mesh,
+    "board": _board,
     "powerlaw": _power_law,
     "molecules": _molecules,
     "like": _like,
@@ -109,7 +119,7 @@ _GENERATORS: dict[str, Callable[..., sparse.csr_matrix]] = {
 
 def _parsed(source: str) -> tuple[str, list]:
     family, *sizes = source.split(":")
-    if source in STAND_INS.values():
+    if family == "like" and source in STAND_INS.values():
         return family, sizes
     are_counts = family != "like" and all(size.isdigit() and int(size) for size in sizes)
     if len(sizes) != 1 + (family == "powerlaw") or not are_counts:

@@ -15,12 +15,13 @@ from torch.profiler import ProfilerActivity, profile
 import bifurdgl
 from bifurdgl.runtime.replay import EAGER_STEPS
 
-from . import dropins, features, graphs, limits, memory, stacks
+from . import dropins, features, general, graphs, limits, memory, stacks
 from .entry import Builders, Entry, MissingError, WrongAnswerError, checked_error, seconds
-from .suites import DROP_INS, FRESH, LAYERED, OURS, Cell
+from .suites import DROP_INS, FRESH, GENERAL, LAYERED, OURS, Cell
 
 WORKLOADS: dict[str, Callable[[Cell], Builders]] = {
     **dict.fromkeys(LAYERED, stacks.workload),
+    **dict.fromkeys(GENERAL, general.workload),
     **dict.fromkeys(DROP_INS, dropins.one_layer),
     **dict.fromkeys(FRESH, dropins.fresh_graphs),
     "overhead": features.overhead,

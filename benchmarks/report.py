@@ -13,7 +13,13 @@ import numpy as np
 
 FORMAT = "bifurdgl.benchmarks"
 VERSION = 1
-_RATIO_COLUMNS = ("Speed-up", "Neither with TF32", "Both with TF32", "Share of limit")
+_RATIO_COLUMNS = (
+    "Speed-up",
+    "Over float32",
+    "Neither with TF32",
+    "Both with TF32",
+    "Share of limit",
+)
 
 Record = dict[str, Any]
 
@@ -90,6 +96,8 @@ def _time_row(cell: Record) -> dict[str, str]:
     row = {"Cell": cell["name"]} | {name: _time(r) for name, r in cell["contenders"].items()}
     row["Speed-up"], ours = _ratio(speedup(cell)), list(_medians(cell, "ours").values())
     row |= {column: _ratio(ratio) for column, ratio in speedups_by_precision(cell).items()}
+    if ours and (twin := _medians(cell).get("bifurdgl float32")):
+        row["Over float32"] = _ratio(twin / ours[0])
     if ours and "seconds" in cell.get("limit", {}):
         row["Share of limit"] = f"{cell['limit']['seconds'] / ours[0]:.0%}"
     return row

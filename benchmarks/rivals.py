@@ -156,12 +156,26 @@ def horner(product: Product, feat: Tensor, thetas: Sequence[Tensor]) -> Tensor:
 
 
 FORMS = {"horner": horner, "powers": powers}
+# Horner's rule with each θₖ folded into its own W: more products, but X W is never kept.
+FOLDED = "folded"
+
+
+def convolve(
+    form: str, product: Product, feat: Tensor, weight: Tensor | None, thetas: Sequence[Tensor]
+) -> Tensor:
+    """P(A) X W, in one of FORMS or FOLDED."""
+    if form != FOLDED:
+        return FORMS[form](product, feat if weight is None else feat @ weight, thetas)
+    out = feat @ (thetas[-1] * weight)
+    for theta in thetas[-2::-1]:
+        out = torch.addmm(product(out), feat, theta * weight)
+    return out
 
 
 def layer(
-    form: Callable, product: Product, feat: Tensor, weight: Tensor | None, thetas: list, drop: float
+    form: str, product: Product, feat: Tensor, weight: Tensor | None, thetas: list, drop: float
 ) -> Tensor:
-    out = form(product, feat if weight is None else feat @ weight, thetas).sin()
+    out = convolve(form, product, feat, weight, thetas).sin()
     return torch.nn.functional.dropout(out, drop) if drop else out
 
 
@@ -189,7 +203,7 @@ _OPS.impl("product", _with_autograd, "Autograd")
 
 
 @functools.cache
-def _compiled(form: str, dynamic: bool) -> Callable:
+def _compiled(layer: Callable, form: str, dynamic: bool) -> Callable:
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
@@ -200,11 +214,11 @@ def _compiled(form: str, dynamic: bool) -> Callable:
         dynamo.specialize_float = True
 
     # A GPU's kernels are tuned to their sizes, and a CPU's would only take longer to compile.
-    return torch.compile(functools.partial(layer, FORMS[form]), dynamic=dynamic, fullgraph=True)
+    return torch.compile(functools.partial(layer, form), dynamic=dynamic, fullgraph=True)
 
 
-def compiled_layer(form: str, kernel: Product, like: Tensor) -> Callable:
-    compiled = _compiled(form, not like.is_cuda)
+def compiled_layer(layer: Callable, form: str, kernel: Product, like: Tensor) -> Callable:
+    compiled = _compiled(layer, form, not like.is_cuda)
 
     def call(*arguments: Any) -> Tensor:
         # This also keeps the kernel's matrix alive, which a replayed step still points at.
@@ -214,7 +228,9 @@ def compiled_layer(form: str, kernel: Product, like: Tensor) -> Callable:
     return call
 
 
-def compiled_message_passing(form: str, matrix: sparse.csr_matrix, like: Tensor) -> Callable:
+def compiled_message_passing(
+    layer: Callable, form: str, matrix: sparse.csr_matrix, like: Tensor
+) -> Callable:
     """The layer on PyG's gather and scatter, which the compiler fuses into atomic additions."""
     scatter = library("torch_geometric.utils").scatter
     dst, src = edge_index(matrix).to(like.device)
@@ -225,4 +241,4 @@ def compiled_message_passing(form: str, matrix: sparse.csr_matrix, like: Tensor)
         messages = values * feat.to(real).index_select(0, src)
         return scatter(messages, dst, dim_size=feat.shape[0]).to(feat.dtype)
 
-    return functools.partial(_compiled(form, not like.is_cuda), product)
+    return functools.partial(_compiled(layer, form, not like.is_cuda), product)

@@ -26,7 +26,7 @@ from .measure import CONTENDERS
 from .suites import SUITES, Cell
 from .worker import Worker, environment
 
-_AXES = ("graph", "width", "order", "layers", "mode", "dtype", "threads", "isa")
+_AXES = ("graph", "width", "order", "layers", "mode", "dtype", "threads", "isa", "dropout")
 _RAM = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -34,6 +34,13 @@ def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1, got {text!r}")
     return int(text)
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number from 0 to below 1, got {text!r}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=DTYPES, **many)
     add("--threads", type=_positive, **many)
     add("--isa", choices=native.CPU_BACKENDS, **many)
+    add("--dropout", type=_rate, **many)
     return parser
 
 

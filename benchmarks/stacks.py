@@ -12,15 +12,20 @@ import bifurdgl
 
 from . import graphs, rivals
 from .entry import Builders, Entry, checked_error, fastest
-from .suites import CHECKPOINTED, OURS, Cell
+from .suites import CHECKPOINTED, OURS, TWIN, Cell
 
-TWIN = "bifurdgl float32"
 COMPILED = "torch.compile"
 COMPILED_PYG = "PyG compiled"
 RIVALS = ("DGL", "torch CSR", COMPILED, "PyG", COMPILED_PYG, "torch COO")
 # A name with this ending runs with torch's switch for TF32 on.
 TF32 = " TF32"
-CONTENDERS = (OURS, CHECKPOINTED, TWIN, *RIVALS, *(f"DGL {form}" for form in rivals.FORMS))
+# Rivals that are held to one form, since the fastest need not be the leanest.
+_IN_ONE_FORM = {
+    f"{name} {form}": (name, form)
+    for name in ("DGL", "torch CSR", COMPILED)
+    for form in (*rivals.FORMS, rivals.FOLDED)
+}
+CONTENDERS = (OURS, CHECKPOINTED, TWIN, *RIVALS, *_IN_ONE_FORM)
 CONTENDERS += tuple(name + TF32 for name in (OURS, *RIVALS))
 
 
@@ -30,6 +35,9 @@ def leaf(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 class Problem:
     """A cell's graph, inputs and parameters. Contenders are checked on its first few layers."""
+
+    layer = staticmethod(rivals.layer)
+    forms: Sequence[str] = tuple(rivals.FORMS)
 
     def __init__(self, cell: Cell) -> None:
         self.cell, self.dtype = cell, getattr(torch, cell.dtype)
@@ -64,7 +72,7 @@ class Problem:
     @functools.cached_property
     def expected(self) -> Sequence[Tensor]:
         """The shallow network's answer in float64."""
-        layer = functools.partial(rivals.layer, rivals.horner, self.exact_product)
+        layer = functools.partial(self.layer, "horner", self.exact_product)
         return answer(self.unfused(layer, self.shallow, 0.0, torch.float64))
 
     def entry(self, forward: Callable, groups: list[list[Tensor]], dtype: torch.dtype) -> Entry:
@@ -136,28 +144,27 @@ class Problem:
         return variants
 
     def rival_variants(self, name: str, feat: Tensor) -> dict[str, Callable[[int, float], Entry]]:
-        forms: Sequence[str] = ["powers"] if name == "torch COO" else list(rivals.FORMS)
-        if name.startswith("DGL "):
-            name, *forms = name.split()
+        forms: Sequence[str] = ["powers"] if name == "torch COO" else self.forms
+        if name in (COMPILED, COMPILED_PYG):
+            forms = self.cell.compiled_forms
+        name, *forms = _IN_ONE_FORM.get(name, (name, *forms))
         if name == COMPILED_PYG:
             return {
                 form: functools.partial(
                     self.unfused,
-                    rivals.compiled_message_passing(form, self.matrix, feat),
+                    rivals.compiled_message_passing(self.layer, form, self.matrix, feat),
                     dtype=feat.dtype,
                 )
-                for form in self.cell.compiled_forms
+                for form in forms
             }
         make = rivals.torch_kernels if name == COMPILED else rivals.PRODUCTS[name]
         products = rivals.candidates(make, self.matrix, feat)
         backward = self.cell.mode == "train" and name != COMPILED
         kernel = rivals.best_product(products, feat, self.one_hop, backward)
         if name == COMPILED:
-            forms = self.cell.compiled_forms
-            layers = [rivals.compiled_layer(form, products[kernel], feat) for form in forms]
+            layers = [rivals.compiled_layer(self.layer, f, products[kernel], feat) for f in forms]
         else:
-            forms_of = [rivals.FORMS[form] for form in forms]
-            layers = [functools.partial(rivals.layer, f, products[kernel]) for f in forms_of]
+            layers = [functools.partial(self.layer, form, products[kernel]) for form in forms]
         return {
             f"{kernel}, {form}": functools.partial(self.unfused, layer, dtype=feat.dtype)
             for form, layer in zip(forms, layers, strict=True)
@@ -200,7 +207,7 @@ def answer(entry: Entry) -> Sequence[Tensor]:
     return entry.answer(entry.step())
 
 
-def workload(cell: Cell) -> Builders:
+def workload(cell: Cell, problem_type: type[Problem] = Problem) -> Builders:
     names = [OURS, *[TWIN] * (cell.dtype in ("bfloat16", "float16"))]
     if cell.device == "cpu":
         names += ["DGL", "torch CSR", COMPILED, "PyG"]
@@ -210,6 +217,6 @@ def workload(cell: Cell) -> Builders:
         names += [] if cell.replayed else ["DGL", "PyG", "torch COO"]
         if cell.dtype == "float32":
             names += [name + TF32 for name in names if name not in ("PyG", "torch COO")]
-    problem = Problem(cell)
+    problem = problem_type(cell)
     wanted = [name for name in cell.contenders if name in CONTENDERS] if cell.contenders else names
     return {name: functools.partial(problem.build, name) for name in wanted}

@@ -12,10 +12,12 @@ from . import graphs
 
 OURS = "bifurdgl"
 CHECKPOINTED = "bifurdgl checkpoint"
+TWIN = "bifurdgl float32"
 DROP_INS: tuple[str, ...] = ("GraphConv", "SGConv", "TAGConv", "ChebConv", "APPNPConv", "GCN2Conv")
 DROP_INS += ("SAGEConv", "GINConv")
 FRESH = ("batches", "blocks", "sage_blocks")
 LAYERED = ("stack", "loop", "aggregate")
+GENERAL = ("relaxation", "residual_batch", "residual_layer")
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,23 @@ class Cell:
     @property
     def name(self) -> str:
         parts = [self.kind, Path(self.graph).name.removesuffix(".npz")]
-        if self.kind in (*LAYERED, *DROP_INS, *FRESH, "critical_", "epoch"):
+        if self.kind in (*LAYERED, *GENERAL, *DROP_INS, *FRESH, "critical_", "epoch"):
             parts.append(f"d={self.width}")
-        if self.kind in LAYERED:
+        if self.kind in (*LAYERED, *GENERAL):
             parts += [f"K={self.order}", self.mode]
-        if self.kind in ("stack", "loop", "critical_", "epoch"):
+        if self.kind in ("stack", "loop", *GENERAL, "critical_", "epoch"):
             parts.append(f"L={self.layers}")
         parts += [self.dtype * (self.dtype != "float32"), self.isa, "replayed" * self.replayed]
         parts += [f"{key}={value}" for key in ("threads", "dropout") if (value := vars(self)[key])]
         return " ".join(filter(None, parts))
+
+
+def general_steps(data: Path | None) -> list[Cell]:
+    """A training step of the relaxation, and of a residual network with each norm."""
+    board, pubmed = (graphs.resolve(name, data) for name in ("minesweeper", "pubmed"))
+    cells = [Cell("relaxation", board, 32, dropout=0.1)]
+    cells += [Cell(kind, pubmed, layers=32, dropout=0.2) for kind in GENERAL[1:]]
+    return [replace(c, memory=True, budget=4, compiled_forms=("horner", "folded")) for c in cells]
 
 
 def headline(data: Path | None) -> list[Cell]:
@@ -59,7 +69,7 @@ def headline(data: Path | None) -> list[Cell]:
     rows += [("photo", 64, 2), ("pubmed", 128, 2), ("fb100_cornell5", 64, 2)]
     cells = [Cell("stack", graphs.resolve(name, data), *row, memory=True) for name, *row in rows]
     training = [replace(cell, budget=4, compiled_forms=("horner", "powers")) for cell in cells]
-    return training + [replace(cell, mode="infer") for cell in cells]
+    return training + general_steps(data) + [replace(cell, mode="infer") for cell in cells]
 
 
 def memory(data: Path | None) -> list[Cell]:
@@ -68,12 +78,30 @@ def memory(data: Path | None) -> list[Cell]:
     ours = replace(cora, contenders=(OURS, CHECKPOINTED), order=2)
     scales = [(3000, 10, 32), (30000, 10, 32), (3000, 100, 32), (3000, 10, 320)]
     deep = replace(ours, graph=graphs.resolve("pubmed", data), layers=1024)
+    lean = [f"{name} {form}" for name in ("DGL", "torch.compile") for form in ("horner", "folded")]
+    everyone = (OURS, CHECKPOINTED, *lean, "torch CSR", "PyG")
     return [
         *(replace(cora, order=order) for order in (1, 2, 3, 10)),
         *(replace(ours, mode="infer", layers=n, contenders=(OURS,)) for n in (8, 64, 512)),
         *(replace(ours, graph=f"powerlaw:{n}:{d}", layers=depth) for n, d, depth in scales),
         replace(deep, contenders=(CHECKPOINTED,), own_process=True),
+        *(replace(cell, contenders=everyone, budget=1) for cell in general_steps(data)),
     ]
+
+
+def general(data: Path | None) -> list[Cell]:
+    """The headline's general layers, also on a small graph and a dense one, and without dropout."""
+    steps = [replace(cell, budget=2) for cell in general_steps(data)]
+    others = [graphs.resolve(name, data) for name in ("cora", "tolokers")]
+    cells = steps + [replace(cell, graph=graph) for graph in others for cell in steps]
+    return cells + [replace(cell, dropout=0.0) for cell in cells]
+
+
+def half(data: Path | None) -> list[Cell]:
+    """bfloat16 beside our own float32, and at width 256 beside the rivals too."""
+    cora = Cell("stack", graphs.resolve("cora", data), 256, dtype="bfloat16", budget=4)
+    wide = [cora, replace(cora, graph=graphs.resolve("pubmed", data), layers=16)]
+    return [*(replace(cell, width=128, contenders=(OURS, TWIN)) for cell in wide), *wide]
 
 
 def dropins(data: Path | None) -> list[Cell]:
@@ -163,5 +191,6 @@ def gpu(data: Path | None) -> list[Cell]:
 
 
 SUITES: dict[str, Callable[[Path | None], list[Cell]]] = {
-    suite.__name__: suite for suite in (headline, memory, dropins, fresh, features, grid, gpu)
+    suite.__name__: suite
+    for suite in (headline, memory, general, half, dropins, fresh, features, grid, gpu)
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bifurdgl
-from benchmarks import graphs, measure, memory, report, rivals, run, stacks, suites, worker
+from benchmarks import general, graphs, measure, memory, report, rivals, run, stacks, suites, worker
 from benchmarks.entry import Entry
 from benchmarks.suites import Cell
 
@@ -32,6 +32,30 @@ def test_the_oracle_is_the_reference():
     out = bifurdgl.reference.poly_stack(graphs.adjacency(TINY.graph), *inputs)
     grads = torch.autograd.grad(out, inputs, problem.out_grad.double())
     torch.testing.assert_close(problem.expected, [out, *(grad.flatten() for grad in grads)])
+
+
+@pytest.mark.parametrize("kind", suites.GENERAL)
+@pytest.mark.parametrize("mode", ["train", "infer"])
+def test_the_oracle_of_a_general_layer_is_the_reference(kind, mode):
+    cell = replace(TINY, kind=kind, layers=24, mode=mode)
+    if kind == "relaxation":
+        problem, names = general.Relaxation(cell), ["bias", "field"]
+        options = {"keep": 0.5, "step": 0.5}
+    else:
+        problem, names = general.Residual(cell), ["norm_weight", "bias", "norm_bias"]
+        options = {"activation": "relu", "keep": 1, "feature_norm": kind.split("_")[1]}
+        options |= {"running_mean": torch.zeros(3, 5).double(), "training": mode == "train"}
+        options |= {"running_var": torch.ones(3, 5).double()}
+    inputs = {
+        name: stacks.leaf(getattr(problem, name)[: 60 if name[0] == "f" else 3], torch.float64)
+        for name in ("feat", "weight", "coeffs", *names)
+    }
+    graph = graphs.adjacency(cell.graph)
+    results = [bifurdgl.reference.poly_stack(graph, num_layers=3, **inputs, **options)]
+    if mode == "train":
+        results += torch.autograd.grad(results[0], list(inputs.values()), problem.out_grad.double())
+    flat = [torch.cat([t.flatten() for t in parts]) for parts in (problem.expected, results)]
+    torch.testing.assert_close(*flat)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +151,7 @@ def test_the_command_runs_a_users_graph_and_its_report_can_be_remade(tmp_path, c
     graph = tmp_path / "a|$b$.csv"
     graph.write_text("0,1\n1,2\n2,3\n")
     options = ["--graph", str(graph), "--widths", "4", "--orders", "1", "--layers", "2"]
+    options += ["--filter", "^stack"]
     assert run.main([*options, "--budget", "0", "--out", str(tmp_path), "--contenders", *PAIR]) == 0
     results = json.loads((tmp_path / "headline.json").read_text())
     assert [(cell["nodes"], cell["edges"]) for cell in results["cells"]] == [(4, 10)] * 2
@@ -151,6 +176,23 @@ def test_speedup_is_against_the_fastest_rival():
     assert report.speedup({"contenders": contenders}) == 3
 
 
+def test_half_precision_is_set_beside_our_own_float32():
+    times = {"bifurdgl": ("ours", 2), suites.TWIN: ("context", 3), "DGL": ("rival", 8)}
+    timed = {name: {"status": "ok", "role": r, "seconds": [s]} for name, (r, s) in times.items()}
+    row = report._time_row({"name": "cell", "contenders": timed})
+    assert (row["Speed-up"], row["Over float32"]) == ("4.00×", "1.50×")
+
+
+def test_options_pick_the_general_layers_and_replace_their_graph_and_dropout(capsys):
+    options = ["--filter", "relaxation|residual", "--graph", "board:90", "--dropout", "0"]
+    assert run.main(["--list", *options]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "headline: relaxation board:90 d=32 K=1 train L=64",
+        "headline: residual_batch board:90 d=64 K=1 train L=32",
+        "headline: residual_layer board:90 d=64 K=1 train L=32",
+    ]
+
+
 def test_suites_need_no_data_and_the_grid_is_seeded():
     for suite in suites.SUITES.values():
         cells = suite(None)
@@ -168,6 +210,7 @@ def test_suites_need_no_data_and_the_grid_is_seeded():
         ("--filter", "nothing"),
         ("--graph", "mesh:x"),
         ("--layers", "0"),
+        ("--dropout", "1.5"),
     ],
 )
 def test_bad_options_are_named(option, value, capsys):
@@ -195,6 +238,8 @@ def test_tf32_is_compared_with_rivals_that_are_at_least_as_precise():
         ("squirrel", 401_907, 1904),
         ("photo", 245_812, 1435),
         ("pubmed", 108_365, 172),
+        ("minesweeper", 88_804, 9),
+        ("tolokers", 1_049_758, 2139),
     ],
 )
 def test_a_stand_in_has_the_degrees_of_its_original(name, entries, longest):
