@@ -8,7 +8,7 @@
 #include "cpu/communities.h"
 #include "cpu/edges.h"
 #include "fields.h"
-#include "stack.h"
+#include "schedule.h"
 
 #ifdef BIFURDGL_CUDA
 #include "cuda/backend.h"
@@ -88,6 +88,12 @@ void define(py::module_& module) {
   py::enum_<Basis>(module, "Basis", py::module_local())
       .value("monomial", Basis::monomial)
       .value("chebyshev", Basis::chebyshev);
+  py::enum_<FeatureNorm>(module, "FeatureNorm", py::module_local())
+      .value("none", FeatureNorm::none)
+      .value("fixed", FeatureNorm::fixed)
+      .value("layer", FeatureNorm::layer)
+      .value("batch", FeatureNorm::batch);
+  module.attr("norm_epsilon") = norm_epsilon;
   module.attr("max_size") = max_size;
 
   py::class_<Backend> backend(module, "Backend", py::module_local());
@@ -120,6 +126,8 @@ void define(py::module_& module) {
   module.def("forward_work_buffers", &forward_work_buffers);
   module.def("backward_work_buffers", &backward_work_buffers);
   module.def("bank_work_buffers", &bank_work_buffers);
+  module.def("general_forward_work_buffers", &general_forward_work_buffers);
+  module.def("general_backward_work_buffers", &general_backward_work_buffers);
   bind(module, "compress", cpu::compress);
   bind(module, "transpose", cpu::transpose);
   bind(module, "normalize", cpu::normalize);

@@ -26,6 +26,11 @@ inline constexpr int64_t max_size = 2147483646;
 enum class Dtype { float32, float64, float16, bfloat16 };
 enum class Activation { none, sin, tanh, fisher_tanh, relu };
 enum class Basis { monomial, chebyshev };
+// `fixed` only scales and shifts each column, as BatchNorm does outside of training.
+enum class FeatureNorm { none, fixed, layer, batch };
+
+// What a norm adds to a variance, as torch's do by default.
+inline constexpr double norm_epsilon = 1e-5;
 
 // How the CUDA kernels divide a sparsity pattern. csrc/cuda/schedule.h makes it; a CPU needs none.
 struct Schedule {
@@ -101,8 +106,8 @@ struct Bank {
   BIFURDGL_FIELDS(terms, first, scale, shift, own)
 };
 
-// `layers` times: V = X W,  Z = P(A) V + bias,  X = dropout(phi(Z)).
-// Only a single layer may lack a weight, or have in_width != width. A is square.
+// `layers` times:  V = X W,  Z = P(A) V + bias + field,  X = keep X + step dropout(phi(norm(Z))).
+// Only a single layer without `keep` may lack a weight, or have in_width != width. A is square.
 struct Stack {
   Dtype dtype;
   Csr matrix;  // A going forward, its transpose going backward; only `rows` is read at order 0
@@ -120,8 +125,21 @@ struct Stack {
   void* projected;         // V, (layers, rows, width): the gradients of P and of A need it, given W
   void* work;              // (work_buffers, rows, width)
   Bank bank;
+
+  // Whether the members below count. Backward then always needs `pre`, and never `projected`.
+  bool is_general;
+  double keep, step;
+  bool channel_filter;  // `coeffs` is (order + 1, width)
+  bool all_layers;      // the output and its gradient are (layers, rows, width)
+  PerLayer field;       // (rows, width), in the features' type
+  FeatureNorm feature_norm;
+  PerLayer norm_weight, norm_bias;  // (width)
+  void* moments;  // of BatchNorm, (layers, 2, width): forward writes each mean and biased variance
+  void* states;   // X after 2, 4, ... layers, but not the last: backward needs them, given `keep`
   BIFURDGL_FIELDS(dtype, matrix, layers, order, in_width, width, basis, activation, dropout, feat,
-                  weight, coeffs, bias, seeds, row_ids, pre, projected, work, bank)
+                  weight, coeffs, bias, seeds, row_ids, pre, projected, work, bank, is_general,
+                  keep, step, channel_filter, all_layers, field, feature_norm, norm_weight,
+                  norm_bias, moments, states)
 };
 
 struct ForwardCall {
@@ -141,8 +159,10 @@ struct BackwardCall {
   Csr forward_matrix;  // A itself, which only `value_grad` needs
   void* value_grad;    // (entries), in A's order; needs an order above 0
   void* own_grad;      // of a Bank's `own`
+  void* field_grad;    // shaped as the field, even if that is shared, and typed as a parameter
+  void *norm_weight_grad, *norm_bias_grad;  // BatchNorm needs both
   BIFURDGL_FIELDS(stack, out_grad, feat_grad, weight_grad, coeffs_grad, bias_grad, forward_matrix,
-                  value_grad, own_grad)
+                  value_grad, own_grad, field_grad, norm_weight_grad, norm_bias_grad)
 };
 
 // What a device implements, for each kind of call.

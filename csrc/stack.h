@@ -1,6 +1,4 @@
-// Which hop reads and writes which buffer: once, for both devices.
-//
-// `run` takes each kind of hop in hop.h, and a hop may read all that earlier ones wrote.
+// The hops of the paper's layers, and what every kind of Stack shares.
 #pragma once
 
 #include "hop.h"
@@ -22,11 +20,6 @@ inline int forward_work_buffers(int64_t order, bool holds_projected) {
 inline int64_t backward_work_buffers(int64_t order, bool with_value_grad) {
   return (order < 3 ? 2 : 3) + (with_value_grad ? order - 1 : 0);
 }
-// A Bank's are as wide as the wider of its input and its output.
-inline int bank_work_buffers(int64_t order, int64_t first, bool backward) {
-  if (backward) return order < 2 ? 3 : 4;
-  return first == 0 ? 1 : order < 2 ? 0 : 3;
-}
 
 // Typed access to a Stack.
 template <class T>
@@ -42,9 +35,12 @@ struct Layers : Stack {
   T* buffer(void* base, int64_t index) const {
     return base ? static_cast<T*>(base) + index * matrix.rows * width : nullptr;
   }
+  static R* grad(void* base, int64_t offset) {
+    return base ? static_cast<R*>(base) + offset : nullptr;
+  }
   Scale<R> theta(int64_t layer, int64_t k, int times = 1) const {
     if (!coeffs.data) return {R(k == order ? times : 0)};
-    return {R(times), slice(coeffs, layer) + k};
+    return {R(times), slice(coeffs, layer) + k * (channel_filter ? width : 1)};
   }
   Nonlinearity nonlinearity(int64_t layer) const {
     if (!seeds.data) return {activation, {}};
@@ -87,30 +83,6 @@ struct Clenshaw {
   }
 };
 
-template <class T, class Run>
-void schedule(const HopCall& call, Run&& run) {
-  using R = Real<T>;
-  ForwardHop<T> hop;
-  hop.sum.matrix = call.matrix;
-  hop.sum.width = hop.out_width = call.width;
-  hop.sum.gathered = {static_cast<const T*>(call.source), {R(call.scale)}};
-  hop.sum.added[0] = {static_cast<const T*>(call.first), {R(call.first_scale)}};
-  hop.sum.added[1] = {static_cast<const T*>(call.second), {R(call.second_scale)}};
-  hop.out = static_cast<T*>(call.out);
-  run(hop);
-}
-
-template <class T, class Run>
-void schedule(const EdgeDotCall& call, Run&& run) {
-  EdgeHop<T> hop;
-  hop.matrix = call.matrix;
-  hop.width = call.width;
-  hop.left = static_cast<const T*>(call.left);
-  hop.right = static_cast<const T*>(call.right);
-  hop.out = static_cast<Real<T>*>(call.out);
-  run(hop);
-}
-
 // The hop that takes the output's gradient back through the last activation, and does no more.
 template <class T>
 struct PullBack : BackwardHop<T> {
@@ -126,176 +98,21 @@ struct PullBack : BackwardHop<T> {
   }
 };
 
-// Runs `before`, and then `hop`, whose sum is that one's result. A backend may take both at once.
+// The first layer's V.
 template <class T, class Run>
-void in_turn(Run& run, const PullBack<T>& before, const BackwardHop<T>& hop) {
-  if constexpr (std::is_invocable_v<Run&, const BackwardHop<T>&, const PullBack<T>*>) {
-    run(hop, &before);
-  } else {
-    run(before);
-    run(hop);
-  }
-}
-
-// Runs `hop`, and then `next`, which has no weight and gathers nothing. A backend may take both, to
-// finish each tile while it is in cache.
-template <class T, class Run>
-void in_turn(Run& run, const ForwardHop<T>& hop, const ForwardHop<T>& next) {
-  if constexpr (std::is_invocable_v<Run&, const ForwardHop<T>&, const ForwardHop<T>*>) {
-    run(hop, &next);
-  } else {
-    run(hop);
-    run(next);
-  }
-}
-
-// Typed access to a Stack that is a Bank, with `rows` destinations.
-template <class T>
-struct BankLayer : Layers<T> {
-  int64_t rows;
-
-  BankLayer(const Stack& stack, int64_t rows) : Layers<T>(stack), rows(rows) {}
-
-  T* spare(int64_t index) const {
-    const int64_t widest = this->in_width > this->width ? this->in_width : this->width;
-    return static_cast<T*>(this->work) + index * rows * widest;
-  }
-  // A term without a weight is needed only for the next two.
-  T* term(int64_t k) const {
-    if (k < this->bank.first) return spare(1 + k % 2);
-    return static_cast<T*>(this->bank.terms) + (k - this->bank.first) * rows * this->in_width;
-  }
-  int64_t weight_offset(int64_t k) const {
-    return (k - this->bank.first) * this->in_width * this->width;
-  }
-  static Term<T> times(const T* data, double factor) {
-    return factor == 0 ? Term<T>{} : Term<T>{data, {Real<T>(factor)}};
-  }
-  // A hop over the destinations that starts from `data`.
-  template <class Hop>
-  Hop by_row(int64_t columns, const T* data) const {
-    Hop hop;
-    hop.sum.matrix.rows = hop.sum.matrix.cols = rows;
-    hop.sum.width = hop.out_width = columns;
-    hop.sum.added[0].data = data;
-    return hop;
-  }
-  ForwardHop<T> gathering(const T* source, int lead) const {
-    ForwardHop<T> hop;
-    hop.sum.matrix = this->matrix;
-    hop.sum.width = hop.out_width = this->in_width;
-    hop.sum.gathered = {source, {Real<T>(lead * this->bank.scale)}};
-    return hop;
-  }
-};
-
-// Each term is multiplied by the hop that forms it, and the products are added up as they come.
-template <class T, class Run>
-void schedule_bank(const ForwardCall& call, Run& run) {
-  const BankLayer<T> s(call.stack, call.stack.matrix.rows);
-  const Recurrence recurrence{s.basis};
-  const T* const feat = static_cast<const T*>(s.feat);
-  const T* const own = s.bank.own ? static_cast<const T*>(s.bank.own) : feat;
-  T *const out = static_cast<T*>(call.out), *const total = static_cast<T*>(s.work);
-  const auto earlier = [&](int64_t k) { return k == 0 ? own : s.term(k); };
-  for (int64_t k = s.bank.first > 0; k <= s.order; ++k) {
-    auto hop = s.template by_row<ForwardHop<T>>(s.in_width, own);
-    if (k > 0) {
-      const int lead = recurrence.lead(k - 1);
-      hop = s.gathering(k == 1 ? feat : s.term(k - 1), lead);
-      hop.sum.added[0] = s.times(earlier(k - 1), lead * s.bank.shift);
-      if (k > 1) hop.sum.added[1] = s.times(earlier(k - 2), recurrence.lag());
-    }
-    if (k < s.bank.first) {
-      hop.out = s.term(k);
-      run(hop);
-      continue;
-    }
-    const bool first = k == s.bank.first, last = k == s.order;
-    hop.pre = s.term(k);
-    hop.weight = s.slice(s.weight, 0) + s.weight_offset(k);
-    hop.out_width = s.width;
-    hop.out = first && !last ? total : out;
-    auto next = s.template by_row<ForwardHop<T>>(s.width, out);
-    if (!first) next.sum.added[1].data = total;
-    next.out = last ? out : total;
-    if (last) {
-      next.bias = s.slice(s.bias, 0);
-      next.pre = static_cast<T*>(s.pre);
-      next.f = s.nonlinearity(0);
-    }
-    first && !next.bias && next.f.is_identity() ? run(hop) : in_turn(run, hop, next);
-  }
-}
-
-// With G = dZ:  dW_k = T_k^T G, and dX = B_0 by Clenshaw's recurrence on M^T,
-// B_k = G W_k^T + lead(k) M^T B_{k+1} + lag B_{k+2}.
-template <class T, class Run>
-void schedule_bank(const BackwardCall& call, Run& run) {
-  using R = Real<T>;
-  const BankLayer<T> s(call.stack, call.stack.matrix.cols);
-  const Recurrence recurrence{s.basis};
-  T* const feat_grad = static_cast<T*>(call.feat_grad);
-  T* const own_grad = s.bank.own ? static_cast<T*>(call.own_grad) : feat_grad;
-  const auto partial = [&](int64_t k) { return s.spare(1 + k % 3); };
-
-  PullBack<T> pull_back(s, s.rows, static_cast<const T*>(call.out_grad), s.spare(0));
-  pull_back.is_read_again = s.bank.first < s.order;
-  const bool linear = pull_back.f.is_identity();
-  const T* const g = linear ? pull_back.sum.added[0].data : pull_back.out;
-  for (int64_t k = s.order; k >= 0; --k) {
-    const bool wanted = own_grad || (k > 0 && feat_grad);
-    Term<T> aligned[3];
-    int count = 0;
-    if (k >= s.bank.first) {
-      auto hop = s.template by_row<BackwardHop<T>>(s.width, g);
-      hop.weight = s.slice(s.weight, 0) + s.weight_offset(k);
-      hop.out_width = s.in_width;
-      hop.input = s.term(k);
-      if (wanted) aligned[count++].data = hop.out = partial(k);
-      if (call.weight_grad)
-        hop.weight_grad = static_cast<R*>(call.weight_grad) + s.weight_offset(k);
-      if (call.bias_grad && k == s.order) {
-        hop.carried[0] = {g, {0}};
-        hop.bias_grad = static_cast<R*>(call.bias_grad);
-      }
-      if (hop.out || hop.weight_grad || hop.bias_grad) {
-        linear || k < s.order ? run(hop) : in_turn(run, pull_back, hop);
-      }
-    }
-    if (k == s.order || !(own_grad || feat_grad)) continue;
-
-    // Where the destinations are not the sources, their rows take a hop of their own.
-    const bool apart = s.bank.own || s.matrix.rows != s.rows;
-    const int lead = recurrence.lead(k);
-    if (s.bank.shift != 0 || (s.bank.own && !count)) {
-      aligned[count++] = {partial(k + 1), {R(lead * s.bank.shift)}};
-    }
-    if (k + 2 <= s.order && recurrence.lag()) {
-      aligned[count++] = s.times(partial(k + 2), recurrence.lag());
-    }
-    const auto add = [&](Term<T> first, Term<T> second, T* out) {
-      auto hop = s.template by_row<ForwardHop<T>>(s.in_width, nullptr);
-      hop.sum.added[0] = first, hop.sum.added[1] = second, hop.out = out;
-      run(hop);
-    };
-    if (count == (apart ? 2 : 3)) {
-      add(aligned[0], aligned[count - 1], partial(k));
-      aligned[--count] = {};
-    }
-    auto hop = s.gathering(partial(k + 1), lead);
-    if (!apart) hop.sum.added[0] = aligned[0], hop.sum.added[1] = aligned[1];
-    hop.out = k > 0 ? partial(k) : feat_grad;
-    if (hop.out) run(hop);
-    if (apart && own_grad && count)
-      add(aligned[0], {s.bank.own ? nullptr : own_grad, {}}, own_grad);
-  }
+T* project_input(const Layers<T>& s, T* out, Run& run) {
+  auto hop = s.template blank<ForwardHop<T>>();
+  hop.sum.width = s.in_width;
+  hop.sum.added[0].data = static_cast<const T*>(s.feat);
+  hop.weight = s.slice(s.weight, 0);
+  hop.out = out;
+  run(hop);
+  return out;
 }
 
 // A layer's last hop goes on to the next layer's V, so X is never stored.
 template <class T, class Run>
-void schedule(const ForwardCall& call, Run&& run) {
-  if (call.stack.bank.terms) return schedule_bank<T>(call, run);
+void schedule_stack(const ForwardCall& call, Run& run) {
   const Layers<T> s(call.stack);
   const int64_t order = s.order;
   const auto partial = [&](int64_t k) { return s.buffer(s.work, (k + 1) % 2); };
@@ -306,14 +123,7 @@ void schedule(const ForwardCall& call, Run&& run) {
   };
 
   const T* v = static_cast<const T*>(s.feat);
-  if (s.weight.data) {
-    auto hop = s.template blank<ForwardHop<T>>();
-    hop.sum.width = s.in_width;
-    hop.sum.added[0].data = v;
-    hop.weight = s.slice(s.weight, 0);
-    v = hop.out = projection(0);
-    run(hop);
-  }
+  if (s.weight.data) v = project_input(s, projection(0), run);
   for (int64_t layer = 0; layer < s.layers; ++layer) {
     const Clenshaw<T, decltype(partial)> clenshaw{s, layer, v, partial};
     for (int64_t k = order - 1; k > 0; --k) run(clenshaw.hop(k));
@@ -333,16 +143,12 @@ void schedule(const ForwardCall& call, Run&& run) {
 // Only every second hop adds to S and reads V, for its own G_k and the one before it.
 // G_k is also the gradient of Clenshaw's b_k, so dA = sum_k lead(k) G_k b_{k+1}^T along the edges.
 template <class T, class Run>
-void schedule(const BackwardCall& call, Run&& run) {
-  if (call.stack.bank.terms) return schedule_bank<T>(call, run);
+void schedule_stack(const BackwardCall& call, Run& run) {
   using R = Real<T>;
   const Layers<T> s(call.stack);
   const Recurrence recurrence{s.basis};
   const int64_t order = s.order;
   const T* feat = static_cast<const T*>(s.feat);
-  const auto grad = [](void* base, int64_t offset) {
-    return base ? static_cast<R*>(base) + offset : nullptr;
-  };
   // Successive G_k alternate between two buffers, so each overwrites the one that it lags.
   int64_t turn = 0;
   const auto next_buffer = [&] { return s.buffer(s.work, turn++ % 2); };
@@ -372,7 +178,7 @@ void schedule(const BackwardCall& call, Run&& run) {
         const Term<T> b = clenshaw.b(k, recurrence.lead(k - 1));
         const bool accumulates = k > 1 || layer + 1 < s.layers;
         run(EdgeHop<T>{call.forward_matrix, s.width, g, b.data, b.scale, accumulates,
-                       grad(call.value_grad, 0)});
+                       s.grad(call.value_grad, 0)});
       }
       auto hop = s.template blank<BackwardHop<T>>();
       if (k == 0) {
@@ -390,12 +196,12 @@ void schedule(const BackwardCall& call, Run&& run) {
       hop.coeff = s.theta(layer, k);
       if (k <= 2) {
         hop.carried[0] = Term<T>{first, k > 0 ? s.theta(layer, 0) : Scale<R>{0}};
-        hop.bias_grad = grad(call.bias_grad, layer * s.width);
+        hop.bias_grad = s.grad(call.bias_grad, layer * s.width);
       } else {
         hop.carried[0].data = s.buffer(s.work, 2);
       }
       if (k >= 2) hop.carried[1] = {g, s.theta(layer, k - 1)};
-      if (R* const coeffs_grad = grad(call.coeffs_grad, layer * (order + 1))) {
+      if (R* const coeffs_grad = s.grad(call.coeffs_grad, layer * (order + 1))) {
         hop.projected = v;
         hop.coeff_grad = coeffs_grad + k;
         if (k == 1 || k == 2) hop.carried_grad[0] = coeffs_grad;
@@ -406,7 +212,7 @@ void schedule(const BackwardCall& call, Run&& run) {
         hop.out = s.buffer(s.work, 2);
       } else {
         hop.weight = s.slice(s.weight, layer);
-        hop.weight_grad = grad(call.weight_grad, layer * s.in_width * s.width);
+        hop.weight_grad = s.grad(call.weight_grad, layer * s.in_width * s.width);
         hop.out_width = s.in_width;
         hop.input = layer > 0 ? s.buffer(s.pre, layer - 1) : feat;
         if (layer > 0) hop.f = s.nonlinearity(layer - 1);

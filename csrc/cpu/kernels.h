@@ -9,7 +9,7 @@
 #include <cmath>
 #include <utility>
 
-#include "../stack.h"
+#include "../schedule.h"
 #include "backend.h"
 #include "interruption.h"
 #include "subnormals.h"

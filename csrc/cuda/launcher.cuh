@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "../stack.h"
+#include "../schedule.h"
 #include "backend.h"
 #include "backward.cuh"
 #include "device.cuh"
