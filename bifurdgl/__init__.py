@@ -4,6 +4,7 @@ from . import bases, filters, init, nn, reference, theory
 from .graph import Adjacency
 from .ops.aggregate import poly_aggregate
 from .ops.normalize import prepare
+from .optim import parameter_groups
 from .runtime.replay import replay
 from .runtime.workspace import release_workspaces
 from .spectrum import dominant_mode, laplacian_lambda_max
@@ -18,6 +19,7 @@ __all__ = [
     "init",
     "laplacian_lambda_max",
     "nn",
+    "parameter_groups",
     "poly_aggregate",
     "prepare",
     "reference",

@@ -85,13 +85,16 @@ def _conversion(order: int, basis: Basis) -> tuple[tuple[float, ...], ...]:
     return _known_conversion(order, basis)
 
 
-def native_form(coeffs: Tensor, basis: Basis) -> tuple[Tensor, str]:
+def native_form(coeffs: Tensor, basis: Basis, by_channel: bool = False) -> tuple[Tensor, str]:
     """The same polynomials, (..., order + 1), in a basis that the kernels know, and its name.
 
-    Converted coefficients have single precision at least.
+    With `by_channel` they are (..., order + 1, channels). Converted coefficients have single
+    precision at least.
     """
     if isinstance(basis, str) and basis in native.BASES:
         return coeffs, basis
+    if by_channel:
+        return native_form(coeffs.mT, basis)[0].mT, "chebyshev"
     order = operator.index(coeffs.shape[-1]) - 1
     matrix = constant(
         _conversion(order, str(basis)), native.real_dtype(coeffs.dtype), coeffs.device

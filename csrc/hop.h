@@ -1,4 +1,4 @@
-// What a hop is. Every op is a list of hops (stack.h); csrc/cpu and csrc/cuda say how one runs.
+// What a hop is. Every op is a list of hops (schedule.h); csrc/cpu and csrc/cuda say how one runs.
 //
 // Each stage below is skipped when its address is null. Only `gathered` reads other rows, so an
 // output may share memory with any input but that one.

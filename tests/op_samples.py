@@ -23,7 +23,7 @@ def op_samples(learned=False):
     seeds = torch.tensor([5, 6])
     stack = *forward, *Tensors(x, *parameters, seeds), *Settings(2, "chebyshev", "sin", 0.5)
     frozen = [a.detach() if isinstance(a, torch.Tensor) else a for a in stack] + ["pre projected"]
-    saved = torch.ops.bifurdgl.stack_forward(*frozen)[1]
+    saved = torch.ops.bifurdgl.stack_forward(*frozen)[2]
     wanted = [True] + [t is not None for t in Tensors(x, *parameters)]
     return {
         "compress": (PATH[1], PATH[0], 3, 3),
@@ -32,5 +32,5 @@ def op_samples(learned=False):
         "dropout_mask": (seeds[:1], torch.tensor([2, 0, 1]).int(), 3, 4, 0.5, torch.float32),
         "stack": stack,
         "stack_forward": tuple(frozen),
-        "stack_backward": (*frozen, *backward, saved, y.detach(), wanted),
+        "stack_backward": (*frozen, *backward, None, saved, y.detach(), wanted),
     }

@@ -1,6 +1,5 @@
 """A node classifier around a PolyStack."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from ..ops.aggregate import poly_aggregate
 from ..ops.hop import hop
 from ..ops.normalize import normalized
 from ..ops.route import dropout
-from .poly import PolyConv, PolyStack
+from .poly import InitialCoeffs, PolyConv, PolyStack
 
 INPUT_LAYERS = ("conv", "linear", "relu")
 
@@ -56,31 +55,39 @@ class _InputConv(PolyConv):
     def forward(self, graph: Graph, feat: Any, edge_weight: Tensor | None = None) -> Tensor:
         projected = project(feat, self.weight, self.input_dropout * self.training)
         options: dict[str, Any] = {"norm": self.norm, "basis": self.basis, "bias": self.bias}
-        coeffs = self.coeffs.reshape(-1)
+        options["channel_filter"] = self.channel_filter
+        coeffs = self.coeffs.reshape((self.order + 1, -1) if self.channel_filter else -1)
         return poly_aggregate(
             graph, projected, coeffs, self.activation, edge_weight=edge_weight, **options
         )
 
 
 class InputProjection(nn.Module):
-    """dropout(X) W, then ReLU if asked, for dense or sparse X. Holds `weight` (in, out)."""
+    """dropout(X) W + b, then ReLU if asked, for dense or sparse X. `weight` is (in, out)."""
 
-    def __init__(self, in_feats: int, out_feats: int, dropout: float, relu: bool) -> None:
+    def __init__(
+        self, in_feats: int, out_feats: int, dropout: float, relu: bool, bias: bool = False
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(in_feats, out_feats))
+        self.bias = nn.Parameter(torch.empty(out_feats)) if bias else None
         self.input_dropout, self.relu = dropout, relu
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, graph: Graph, feat: Features, edge_weight: Tensor | None = None) -> Tensor:
         projected = project(feat, self.weight, self.input_dropout * self.training)
+        if self.bias is not None:
+            projected = projected + self.bias.to(projected.dtype)
         return projected.relu() if self.relu else projected
 
 
 class PolyGNN(nn.Module):
-    """`num_layers` times X ← dropout(φ(P(A) X W + b)), then a linear head.
+    """`num_layers` of PolyStack's layers, then a linear head.
 
     `forward(graph, feat)` maps (N, in_feats) to logits (N, num_classes). `feat` is a dense tensor,
     a sparse matrix, or a `SparseFeatures`, which saves reading that matrix on every call.
@@ -89,14 +96,16 @@ class PolyGNN(nn.Module):
         input_layer: with "conv", the first of the layers takes the raw features, as in the paper's
             Poly(A)-sh (`share_filter=True`) and Poly(A)-pl. "linear" puts a projection in front of
             all of them, and "relu" a projection and a ReLU.
+        input_bias: whether that projection has a bias.
+        field: if true, the stack's field is its input times a learned matrix.
         dropout: after each graph layer.
         input_dropout, head_dropout: on the features, and before the head.
         signal_scale: multiplies the stack's input and divides its output. L sine layers saturate
             near √(3/L), so a scale in proportion to 1/√L makes them act alike at any depth.
         skip: this multiple of the stack's input is added to its output.
-        The other arguments are PolyStack's.
+        The other arguments are PolyStack's. A first layer of "conv" takes only PolyConv's.
 
-    Holds `first`, `stack` (None if `first` is the only layer) and `head`.
+    Holds `first`, `stack` (None if `first` is the only layer), `field` (or None) and `head`.
 
     Example:
         >>> model = PolyGNN(1433, 64, 7, num_layers=2, order=2, dropout=0.5)
@@ -113,6 +122,13 @@ class PolyGNN(nn.Module):
         activation: Activation = "sin",
         *,
         input_layer: str = "conv",
+        input_bias: bool = False,
+        keep: float = 0.0,
+        step: float = 1.0,
+        channel_filter: bool = False,
+        period: int | None = None,
+        feature_norm: str | None = None,
+        field: bool = False,
         share_filter: bool = False,
         dropout: float = 0.0,
         input_dropout: float = 0.0,
@@ -124,7 +140,7 @@ class PolyGNN(nn.Module):
         norm: str = "both",
         basis: bases.Basis = "monomial",
         learn_filter: bool = True,
-        coeffs: Sequence[float] | None = None,
+        coeffs: InitialCoeffs = None,
     ) -> None:
         super().__init__()
         sizes = check_int("in_feats", in_feats, 1), check_int("hidden_feats", hidden_feats, 1)
@@ -136,6 +152,7 @@ class PolyGNN(nn.Module):
         self.skip = check_number("skip", skip)
         layer: dict[str, Any] = {"order": order, "activation": activation, "bias": bias}
         layer |= {"norm": norm, "basis": basis, "learn_filter": learn_filter, "coeffs": coeffs}
+        layer["channel_filter"] = channel_filter
 
         self.first: _InputConv | InputProjection
         stacked = check_int("num_layers", num_layers, 1)
@@ -143,27 +160,43 @@ class PolyGNN(nn.Module):
             self.first, stacked = _InputConv(*sizes, **layer), stacked - 1
             self.first.input_dropout = input_dropout
         else:
-            self.first = InputProjection(*sizes, input_dropout, input_layer == "relu")
+            self.first = InputProjection(*sizes, input_dropout, input_layer == "relu", input_bias)
         self.stack: PolyStack | None = None
+        self.field: nn.Linear | None = None
         if stacked:
             layer |= {"share_filter": share_filter, "dropout": dropout, "checkpoint": checkpoint}
+            layer |= {"keep": keep, "step": step, "period": period, "feature_norm": feature_norm}
             self.stack = PolyStack(hidden_feats, stacked, **layer)
+            if field:
+                self.field = nn.Linear(hidden_feats, hidden_feats, bias=False)
             if share_filter and learn_filter and input_layer == "conv":
                 self.first.coeffs = self.stack.coeffs
         self.head = nn.Linear(hidden_feats, check_int("num_classes", num_classes, 1))
 
     def reset_parameters(self) -> None:
-        for part in (self.first, self.stack, self.head):
+        for part in (self.first, self.stack, self.field, self.head):
             if part is not None:
                 part.reset_parameters()
 
-    def forward(self, graph: Graph, feat: Features, edge_weight: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        graph: Graph,
+        feat: Features,
+        edge_weight: Tensor | None = None,
+        *,
+        all_layers: bool = False,
+    ) -> Tensor:
+        """With `all_layers`, the logits after each of the stack's layers: (L, N, classes)."""
+        if all_layers and self.stack is None:
+            raise ValueError("all_layers needs a model with a stack, got one with a single layer")
         hidden = self.first(graph, feat, edge_weight)
         if isinstance(self.first, PolyConv):
             hidden = dropout(hidden, self.dropout * self.training)
         if self.stack is not None:
             scale = self.signal_scale
-            deep = self.stack(graph, hidden if scale == 1 else hidden * scale, edge_weight)
+            start = hidden if scale == 1 else hidden * scale
+            field = None if self.field is None else self.field(start)
+            deep = self.stack(graph, start, edge_weight, field=field, all_layers=all_layers)
             deep = deep if scale == 1 else deep / scale
             hidden = deep.add(hidden, alpha=self.skip) if self.skip else deep
         return self.head(dropout(hidden, self.head_dropout * self.training))

@@ -15,7 +15,7 @@ from ..runtime.modes import autocast_dtype, constant
 from ..runtime.plan import Settings, Tensors
 from .hop import hop
 from .normalize import NORMS, normalized
-from .route import as_matrix, run_layers
+from .route import as_matrix, dense, run_layers
 
 # Learned coefficients are a tensor; fixed ones may be a tuple.
 Coeffs = Tensor | tuple[float, ...]
@@ -38,13 +38,15 @@ def poly_aggregate(
     edge_weight: Tensor | None = None,
     bias: Tensor | None = None,
     basis: bases.Basis = "monomial",
+    channel_filter: bool = False,
 ) -> Tensor:
     """φ(Σₖ coeffs[k] · pₖ(A) · feat + bias), where pₖ(A) = Aᵏ in the monomial basis.
 
     Args:
         graph: A is its matrix as DGL's GraphConv normalises it, with no edges added.
         feat: (N,), (N, F) or (N, ..., F). On a block, it may be a pair (sources, destinations).
-        coeffs: (order + 1,).
+        coeffs: (order + 1,), or with `channel_filter` a tensor (order + 1, F), which gives each
+            column of feat a filter of its own.
         activation: "sin", "tanh", "fisher_tanh", "relu", None, or any callable, which runs unfused.
         norm: "both", "right", "left" or "none".
         edge_weight: (E,), in edge-id order. The degrees are then sums of absolute weights.
@@ -57,16 +59,20 @@ def poly_aggregate(
     check_tensor("feat", sources)
     assert isinstance(sources, Tensor)
     check_choice("norm", norm, NORMS)
-    polynomial = checked_coeffs(coeffs, sources.device)
+    width = sources.shape[-1] if sources.dim() > 1 else 1
+    polynomial = checked_coeffs(coeffs, sources.device, width if channel_filter else None)
+    by_channel = bool(channel_filter) and sources.dim() > 1
     thetas = None
     if not (isinstance(polynomial, tuple) and polynomial == (0, 1) and basis in native.BASES):
-        thetas, basis = bases.native_form(as_tensor(polynomial, sources), basis)
-    matrix, sources, thetas = operands(graph, feat, None, thetas, norm, edge_weight)
+        thetas = as_tensor(polynomial, sources)
+        thetas = thetas.flatten() if channel_filter and not by_channel else thetas
+        thetas, basis = bases.native_form(thetas, basis, by_channel)
+    settings = Settings(1, basis, activation, channel_filter=by_channel)
+    matrix, sources, _, thetas = operands(graph, feat, None, thetas, norm, edge_weight, settings)
     if bias is not None:
-        width = sources.shape[-1] if sources.dim() > 1 else 1
         check_tensor("bias", bias, (width,), device=sources.device)
         bias = bias.squeeze(0) if sources.dim() == 1 else bias
-    return run_layers(matrix, Tensors(sources, None, thetas, bias), Settings(1, basis, activation))
+    return run_layers(matrix, Tensors(sources, None, thetas, bias), settings)
 
 
 def as_tensor(coeffs: Coeffs, feat: Tensor) -> Tensor:
@@ -75,12 +81,18 @@ def as_tensor(coeffs: Coeffs, feat: Tensor) -> Tensor:
     return coeffs
 
 
-def checked_coeffs(coeffs: Tensor | Sequence[float], device: torch.device) -> Coeffs:
+def checked_coeffs(
+    coeffs: Tensor | Sequence[float], device: torch.device, channels: int | None = None
+) -> Coeffs:
     checked: Coeffs
+    if channels is not None and not isinstance(coeffs, Tensor):
+        raise TypeError(
+            f"coeffs must be a tensor (order + 1, {channels}) with channel_filter, got {coeffs!r}"
+        )
     if isinstance(coeffs, Tensor):
         if not (coeffs.is_floating_point() or coeffs.is_complex()):
             coeffs = coeffs.double()
-        check_tensor("coeffs", coeffs, (None,))
+        check_tensor("coeffs", coeffs, (None,) if channels is None else (None, channels))
         checked = coeffs.to(device)
     elif isinstance(coeffs, str) or not hasattr(coeffs, "__len__"):
         raise TypeError(f"coeffs must be a tensor or a sequence of numbers, got {coeffs!r}")
@@ -131,9 +143,9 @@ def operands(
     coeffs: Tensor | None,
     norm: str,
     edge_weight: Tensor | None,
-    layers: int = 1,
-) -> tuple[Matrix | None, Tensor, Tensor | None]:
-    """The matrix, features and coefficients for `run_layers`, once they are known to fit.
+    settings: Settings,
+) -> tuple[Matrix | None, Tensor, Tensor | None, Tensor | None]:
+    """The matrix, features, weight and coefficients for `run_layers`, once they are known to fit.
 
     Where the destinations have features of their own, P(A) has been applied, and is None.
     """
@@ -144,11 +156,17 @@ def operands(
     check_choice("norm", norm, NORMS)
     matrix = normalized(adjacency, norm, sources.dtype, sources.device, edge_weight)
     if coeffs is None or (adjacency.kind == "graph" and (own is None or own is sources)):
-        return matrix, sources, coeffs
-    if layers > 1 or coeffs.shape[-1] > 2:
+        return matrix, sources, weight, coeffs
+    layers, terms = settings.layers, coeffs.shape[-1 - settings.channel_filter]
+    if settings.keep:
+        raise ValueError(
+            "keep must be 0 if graph is a block or bipartite, or feat is a pair, "
+            f"got {settings.keep}; {SUBGRAPH_ADVICE}"
+        )
+    if layers > 1 or terms > 2:
         raise ValueError(
             "graph is a block or bipartite, or feat is a pair, which allows one layer of one hop, "
-            f"got {layers} of {coeffs.shape[-1] - 1}; {SUBGRAPH_ADVICE}"
+            f"got {layers} of {terms - 1}; {SUBGRAPH_ADVICE}"
         )
     if own is None:
         if not leads_with_destinations(graph, adjacency):
@@ -159,8 +177,11 @@ def operands(
         own = sources[: matrix.rows]
     shape = matrix.rows, *sources.shape[1:]
     check_tensor("the destinations' feat", own, shape, (sources.dtype,), sources.device)
-    first, *rest = coeffs.flatten().unbind()
+    if settings.channel_filter and weight is not None:  # the filter then acts on X W
+        sources, own = (dense(x, weight.view(weight.shape[-2:])) for x in (sources, own))
+        weight, shape = None, own.shape
+    first, *rest = coeffs.reshape((terms, -1) if settings.channel_filter else terms).unbind()
     mixed = first * own
     if rest:
         mixed = torch.addcmul(mixed, hop(matrix, as_matrix(sources)).view(shape), rest[0])
-    return None, mixed.to(sources.dtype), None
+    return None, mixed.to(sources.dtype), weight, None

@@ -11,7 +11,17 @@ from ..checks import check_tensor
 from ..graph import Matrix
 from ..runtime import native
 from ..runtime.modes import can_bypass_dispatcher, is_eager, is_transforming, needs_grad
-from ..runtime.plan import SPECS, Plan, Settings, Tensors, is_linear, plan_for, saved_fields
+from ..runtime.plan import (
+    SPECS,
+    Outputs,
+    Plan,
+    Settings,
+    Tensors,
+    is_linear,
+    plan_for,
+    saved_fields,
+    saved_slices,
+)
 from ..runtime.private import direct_apply
 from ..runtime.registry import register
 from .general import general_loop, wanted_grads
@@ -23,7 +33,7 @@ _VALUE, _FEAT, _COEFFS, _BIAS = (
 _NO_GRADS = None, None, None
 
 
-def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Tensor]:
+def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Outputs]:
     """The fused route for these arguments, ready to run."""
     value = None if matrix is None or matrix.is_constant else matrix.value
     trusted = matrix is None or matrix.pattern.trusted
@@ -32,8 +42,13 @@ def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callabl
     if (direct or (trusted and is_eager(value, *tensors))) and needs_grad(value, *tensors):
         return partial(_apply, plan, matrix, settings, value, *tensors)
     if plan is None:
-        return lambda: _stack_op(*_arguments(matrix), *tensors, *settings)
-    return lambda: plan.forward(_fields(matrix, tensors.feat), tensors)[0]
+        return lambda: _outputs(settings, *_stack_op(*_arguments(matrix), *tensors, *settings))
+    return lambda: plan.forward(_fields(matrix, tensors.feat), tensors)[:2]
+
+
+def _outputs(settings: Settings, out: Tensor, moments: Tensor | None) -> Outputs:
+    """An op returns an empty tensor in place of None."""
+    return out, moments if settings.feature_norm == "batch" else None
 
 
 def _arguments(matrix: Matrix | None) -> tuple[Any, ...]:
@@ -53,25 +68,30 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, plan: Plan | None, matrix: Matrix | None, settings: Settings, *inputs: Any
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
         tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[3:]
         saves = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
         ctx.call = plan is not None, matrix and matrix.held, settings, saves
         kept = () if settings.checkpoint else saves
         if plan is not None:
-            out, saved = plan.forward(_fields(matrix, tensors.feat), tensors, kept)
+            out, moments, saved = plan.forward(_fields(matrix, tensors.feat), tensors, kept)
         else:
-            out, saved = _forward_op(*_arguments(matrix), *tensors, *settings, " ".join(kept))
+            out, moments, saved = _forward_op(
+                *_arguments(matrix), *tensors, *settings, " ".join(kept)
+            )
         feat: Tensor | None = tensors.feat
         # These gradients do not depend on feat, so its owner may go on to write to it.
         if is_linear(tensors, settings) and sum(wanted) == wanted[_FEAT] + wanted[_BIAS]:
             ctx.feat_shape, feat = tensors.feat.shape, None
-        ctx.save_for_backward(saved if kept else None, inputs[_VALUE], feat, *inputs[_FEAT + 1 :])
-        return out
+        if moments is not None:
+            ctx.mark_non_differentiable(moments)
+        saved = saved if kept else None
+        ctx.save_for_backward(moments, saved, inputs[_VALUE], feat, *inputs[_FEAT + 1 :])
+        return out, moments
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, value, feat, *others = ctx.saved_tensors
+    def backward(ctx: Any, out_grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        moments, saved, value, feat, *others = ctx.saved_tensors
         is_direct, held, settings, saves = ctx.call
         matrix = held and held.with_value(value)
         wanted, again = ctx.needs_input_grad[3:], torch.is_grad_enabled() or is_transforming()
@@ -87,13 +107,13 @@ class _Fused(torch.autograd.Function):
             plan = plan_for(matrix, tensors, settings)  # anew, as a hook may have changed a tensor
             fields = _fields(matrix, feat) if wanted[_VALUE] or settings.checkpoint else None
             if saves and saved is None:
-                saved = plan.forward(fields, tensors, saves)[1]
-            given = fields, _fields(transposed, feat), tensors, saves, saved, out_grad, wanted
-            return *_NO_GRADS, *plan.backward(*given)
+                saved = plan.forward(fields, tensors, saves)[2]
+            given = fields, _fields(transposed, feat), tensors, saves, moments, saved
+            return *_NO_GRADS, *plan.backward(*given, out_grad, wanted)
         arguments = *_arguments(matrix), *tensors, *settings, " ".join(saves)
         if saves and saved is None:
-            saved = _forward_op(*arguments)[1]
-        grads = _backward_op(*arguments, *_arguments(transposed), saved, out_grad, wanted)
+            saved = _forward_op(*arguments)[2]
+        grads = _backward_op(*arguments, *_arguments(transposed), moments, saved, out_grad, wanted)
         return *_NO_GRADS, *[g if want else None for g, want in zip(grads, wanted, strict=True)]
 
 
@@ -117,7 +137,7 @@ def _general_grads(
             given = inputs[i]
             inputs[i] = given.view_as(given) if given.requires_grad else given.requires_grad_()
         matrix = None if matrix is None else matrix.held.with_value(inputs[_VALUE])
-        out = general_loop(matrix, Tensors(*inputs[1:]), settings)
+        out = general_loop(matrix, Tensors(*inputs[1:]), settings)[0]
         return wanted_grads([out], [out_grad], inputs, wanted, create_graph)
 
 
@@ -152,21 +172,25 @@ def _saves(names: str, tensors: Tensors, settings: Settings) -> tuple[str, ...]:
     return saves
 
 
-def _forward_kernel(*args: Any) -> tuple[Tensor, Tensor]:
+def _forward_kernel(*args: Any) -> tuple[Tensor, ...]:
     matrix, tensors, settings = _parsed(args)
     fields, saves = _checked_fields(matrix, tensors.feat), _saves(args[-1], tensors, settings)
-    out, saved = plan_for(matrix, tensors, settings).forward(fields, tensors, saves)
-    return out, out.new_empty((0, *out.shape)) if saved is None else saved
+    out, *others = plan_for(matrix, tensors, settings).forward(fields, tensors, saves)
+    return out, *[out.new_empty(0) if tensor is None else tensor for tensor in others]
 
 
-def _forward_meta(*args: Any) -> tuple[Tensor, Tensor]:
+def _forward_meta(*args: Any) -> tuple[Tensor, ...]:
     _, (feat, weight, *_), settings = _parsed(args)
     shape = feat.shape[0], (feat if weight is None else weight).shape[-1]
-    return feat.new_empty(shape), feat.new_empty((len(args[-1].split()) * settings.layers, *shape))
+    layers, saves, moments = settings.layers, args[-1].split(), feat.new_empty(0)
+    if settings.feature_norm == "batch":
+        moments = feat.new_empty((layers, 2, shape[1]), dtype=native.real_dtype(feat.dtype))
+    saved = feat.new_empty((saved_slices(saves, layers), *shape) if saves else 0)
+    return feat.new_empty((layers, *shape) if settings.all_layers else shape), moments, saved
 
 
 def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
-    (matrix, tensors, settings), (saved, out_grad, wanted) = _parsed(args), args[-3:]
+    (matrix, tensors, settings), wanted = _parsed(args), args[-1]
     feat, transposed = tensors.feat, _matrix(args[_SETTINGS + 1 :])
     inputs = [None if matrix is None else matrix.value, *tensors]
     if len(wanted) != len(inputs) or any(
@@ -184,39 +208,42 @@ def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
     needed = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
     if saves != needed:
         raise ValueError(f"saves must be {' '.join(needed)!r}, got {args[_SETTINGS]!r}")
-    grads = plan.backward(fields, transposed_fields, tensors, saves, saved, out_grad, wanted)
+    grads = plan.backward(fields, transposed_fields, tensors, saves, *args[-4:])
     return tuple([feat.new_empty(0) if grad is None else grad for grad in grads])
 
 
 def _backward_meta(*args: Any) -> tuple[Tensor, ...]:
     inputs, feat = (args[0], *args[_MATRIX:_TENSORS]), args[_MATRIX]
     real = native.real_dtype(feat.dtype)
-    dtypes = real, *[feat.dtype if "nodes" in spec.axes else real for spec in SPECS]
+    dtypes = real, *[feat.dtype if spec.name == "feat" else real for spec in SPECS]
     return tuple(
         feat.new_empty(tensor.shape, dtype=dtype) if want else feat.new_empty(0)
         for tensor, dtype, want in zip(inputs, dtypes, args[-1], strict=True)
     )
 
 
-def _stack_autograd(*args: Any) -> Tensor:
+def _stack_autograd(*args: Any) -> tuple[Tensor, ...]:
     matrix, tensors, settings = _parsed(args)
     if needs_grad(args[0], *tensors):
         return _Fused.apply(None, matrix, settings, args[0], *tensors)
-    return _forward_op(*args, "")[0]
+    return _forward_op(*args, "")[:2]
 
 
 _forward_op = register(
-    f"stack_forward({_SCHEMA}, str saves) -> (Tensor, Tensor)", _forward_kernel, _forward_meta
+    f"stack_forward({_SCHEMA}, str saves) -> (Tensor, Tensor, Tensor)",
+    _forward_kernel,
+    _forward_meta,
 )
 _backward_op = register(
-    f"stack_backward({_SCHEMA}, str saves, {Matrix.SCHEMA.format('back_')}, Tensor? saved, "
-    f"Tensor out_grad, bool[] wanted) -> ({', '.join(['Tensor'] * (1 + len(SPECS)))})",
+    f"stack_backward({_SCHEMA}, str saves, {Matrix.SCHEMA.format('back_')}, Tensor? moments, "
+    "Tensor? saved, Tensor out_grad, bool[] wanted) "
+    f"-> ({', '.join(['Tensor'] * (1 + len(SPECS)))})",
     _backward_kernel,
     _backward_meta,
 )
 _stack_op = register(
-    f"stack({_SCHEMA}) -> Tensor",
-    lambda *args: _forward_kernel(*args, "")[0],
-    lambda *args: _forward_meta(*args, "")[0],
+    f"stack({_SCHEMA}) -> (Tensor, Tensor)",
+    lambda *args: _forward_kernel(*args, "")[:2],
+    lambda *args: _forward_meta(*args, "")[:2],
     _stack_autograd,
 )

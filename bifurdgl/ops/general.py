@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..activations import as_function
 from ..graph import Matrix
-from ..runtime.plan import SPECS, Settings, Tensors
+from ..runtime import native
+from ..runtime.plan import SPECS, Outputs, Settings, Tensors
 from .dropout import dropped
 from .hop import hop
 from .polynomial import clenshaw
@@ -22,12 +23,14 @@ from .polynomial import clenshaw
 Layer = Callable[[Matrix | None, Tensors, Settings], Tensor]
 
 
-def split_layers(tensors: Tensors, layers: int, length: int | None = None) -> list[Tensors]:
+def split_layers(tensors: Tensors, settings: Settings, length: int | None = None) -> list[Tensors]:
     """The tensors of each run of `length` layers, or of each layer without the axis for them."""
+    layers = settings.layers
     count = math.ceil(layers / (length or 1))
     columns: list[Sequence[Tensor | None]] = []
     for spec, tensor in zip(SPECS, tensors, strict=True):
-        if tensor is None or spec.axes[0] != "layers" or tensor.dim() < len(spec.axes):
+        axes = spec.axes_for(settings)
+        if tensor is None or axes[0] != "layers" or tensor.dim() < len(axes):
             columns.append([tensor] * count)
         elif tensor.shape[0] == 1:
             columns.append([tensor if length else tensor[0]] * count)
@@ -47,7 +50,7 @@ def plain_layer(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> 
     elif weight is not None:
         feat = feat @ weight.to(feat.dtype)
     if coeffs is not None:
-        terms = [(theta * feat, 1.0) for theta in coeffs.unbind()]
+        terms = [((theta * feat).to(feat.dtype), 1.0) for theta in coeffs.unbind()]
         feat = clenshaw(partial(hop, matrix), terms, settings.basis)  # type: ignore[arg-type]
     elif matrix is not None:
         feat = hop(matrix, feat)
@@ -74,11 +77,37 @@ def wanted_grads(
 
 def general_loop(
     matrix: Matrix | None, tensors: Tensors, settings: Settings, layer: Layer = plain_layer
-) -> Tensor:
-    """`layer` computes each layer as far as its activation."""
-    feat, one = tensors.feat, Settings(1, settings.basis, settings.activation)
-    for own in split_layers(tensors, settings.layers):
-        feat = layer(matrix, Tensors(feat, own.weight, own.coeffs, own.bias), one)
+) -> Outputs:
+    """`layer` computes each layer as far as its activation, or a field or norm if one is first."""
+    is_direct = tensors.field is None and settings.feature_norm == "none"
+    activation = settings.activation if is_direct else "none"
+    one = Settings(1, settings.basis, activation, channel_filter=settings.channel_filter)
+    feat, states, moments = tensors.feat, [], []
+    for own in split_layers(tensors, settings):
+        new = layer(matrix, Tensors(feat, own.weight, own.coeffs, own.bias), one)
+        if not is_direct:
+            z, measured = _normalized(new if own.field is None else new + own.field, own, settings)
+            new = as_function(settings.activation)(z)
+            if measured is not None:
+                moments.append(measured)
         if own.seeds is not None:
-            feat = dropped(feat, own.seeds, own.row_ids, settings.dropout)
-    return feat
+            new = dropped(new, own.seeds, own.row_ids, settings.dropout)
+        if settings.step != 1:
+            new = settings.step * new
+        feat = new.add(feat, alpha=settings.keep) if settings.keep else new
+        if settings.all_layers:
+            states.append(feat)
+    return torch.stack(states) if states else feat, torch.stack(moments) if moments else None
+
+
+def _normalized(z: Tensor, own: Tensors, settings: Settings) -> Outputs:
+    if own.norm_weight is None or own.norm_bias is None:
+        return z, None
+    wide, moments = z.to(native.real_dtype(z.dtype)), None
+    if settings.feature_norm == "layer":
+        wide = torch.nn.functional.layer_norm(wide, z.shape[-1:], eps=native.NORM_EPSILON)
+    elif settings.feature_norm == "batch":
+        variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
+        wide = (wide - mean) * (variance + native.NORM_EPSILON).rsqrt()
+        moments = torch.stack([mean, variance]).detach()
+    return torch.addcmul(own.norm_bias, wide, own.norm_weight).to(z.dtype), moments

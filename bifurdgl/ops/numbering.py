@@ -7,7 +7,7 @@ from torch import Tensor
 from ..graph.matrix import Matrix, Renumbered
 from ..runtime import native
 from ..runtime.modes import is_compiling, needs_grad
-from ..runtime.plan import SPECS, Settings, Tensors
+from ..runtime.plan import Settings, Tensors
 from .hop import hop
 
 # Fewer hops, or fewer bytes over all of them, do not repay the two permutations.
@@ -26,13 +26,15 @@ def numbering_for(matrix: Matrix | None, tensors: Tensors, settings: Settings) -
     """The numbering to run a fused stack in, or None for the caller's own.
 
     Gradients are rounded differently in another numbering, so with them the call alone decides.
-    Outputs have the same bits in any, so without gradients earlier calls count too.
+    Other outputs than BatchNorm's have the same bits in any, so for them earlier calls count too.
     """
     feat, coeffs = tensors.feat, tensors.coeffs
     if matrix is None or not matrix.pattern.trusted or native.runs_cuda(feat.device):
         return None
+    if settings.all_layers or (tensors.field is not None and len(tensors.field) > 1):
+        return None  # a permutation for each layer would cost what it gains
     pattern, (nodes, width) = matrix.pattern, feat.shape
-    order = 1 if coeffs is None else coeffs.shape[-1] - 1
+    order = 1 if coeffs is None else coeffs.shape[-1 - settings.channel_filter] - 1
     hops = settings.layers * order
     if hops < _FEWEST_HOPS or hops * nodes * width * feat.element_size() < _FEWEST_BYTES:
         return None
@@ -41,9 +43,9 @@ def numbering_for(matrix: Matrix | None, tensors: Tensors, settings: Settings) -
     cost = gathers + products
     if needs_grad(matrix.value, *tensors):
         cost = 2 * gathers + 3 * products
-    elif pattern.has_sought_numbering or is_compiling():
-        return pattern.numbering
-    else:
+    elif settings.feature_norm != "batch":
+        if pattern.has_sought_numbering or is_compiling():
+            return pattern.numbering
         cost = pattern.inference_cost = pattern.inference_cost + cost
     search = pattern.entries * _SEARCH_PER_ENTRY + nodes * _SEARCH_PER_NODE
     search *= 3 if nodes > _CACHED_NODES else 1
@@ -55,11 +57,9 @@ def in_numbering(
 ) -> tuple[Matrix, Tensors, Callable[[Tensor], Tensor]]:
     """The same call in that numbering, and the function that takes its output back."""
     permutation = numbering.permutations[matrix.value.dtype]
-    moved = [
-        hop(permutation, tensor) if tensor is not None and spec.axes[0] == "nodes" else tensor
-        for spec, tensor in zip(SPECS, tensors, strict=True)
-    ]
-    tensors = Tensors(*moved)  # type: ignore[arg-type]
+    tensors = tensors._replace(feat=hop(permutation, tensors.feat))
+    if tensors.field is not None:
+        tensors = tensors._replace(field=hop(permutation, tensors.field.squeeze(0)).unsqueeze(0))
     if tensors.seeds is not None:
         tensors = tensors._replace(row_ids=numbering.row_ids)
     matrix = matrix.form("renumbered", numbering.entries)

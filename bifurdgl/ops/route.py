@@ -10,22 +10,27 @@ from ..activations import Activation, as_function, fused_name
 from ..graph import Matrix
 from ..runtime import native
 from ..runtime.modes import OLD_COMPILER, autocast_dtype, is_compiling, needs_single_hops
-from ..runtime.plan import Settings, Tensors
+from ..runtime.plan import Outputs, Settings, Tensors, is_general
 from . import fused
 from .dropout import draw_seeds
 from .general import general_loop, plain_layer, split_layers
 from .numbering import in_numbering, numbering_for
 
 
-def run_layers(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:
-    """`settings.layers` times X ← dropout(φ(P(A) X W + bias)), for `feat` (cols, ..., in).
+def run_layers(
+    matrix: Matrix | None, tensors: Tensors, settings: Settings, moments: list[Tensor] | None = None
+) -> Tensor:
+    """The layers that `Tensors` describes, for `feat` (cols, ..., in).
 
     Without a matrix, P(A) is I. The caller has checked that feat fits the matrix and the weight.
+    BatchNorm's moments are appended to `moments`.
     """
     if OLD_COMPILER and is_compiling():
-        return torch.compiler.disable(run_layers)(matrix, tensors, settings)
+        return torch.compiler.disable(run_layers)(matrix, tensors, settings, moments)
     if tensors.weight is not None and (feat := for_product(tensors.feat)) is not tensors.feat:
         tensors = tensors._replace(feat=feat)
+    if tensors.field is not None:
+        tensors = tensors._replace(field=tensors.field.to(tensors.feat.dtype))
     if (name := fused_name(settings.activation)) and name is not settings.activation:
         settings = settings._replace(activation=name)
     if settings.dropout:
@@ -33,28 +38,41 @@ def run_layers(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> T
     if settings.checkpoint and (needs_single_hops() or not torch.is_grad_enabled()):
         settings = settings._replace(checkpoint=False)
     fuses = name is not None and _fuses(matrix, tensors, settings)
-    if not (fuses or settings.checkpoint):
-        return general_loop(matrix, tensors, settings, _in_parts)
-
     numbering = numbering_for(matrix, tensors, settings) if fuses and settings.layers > 1 else None
     if numbering is not None and matrix is not None:
         matrix, tensors, restore = in_numbering(numbering, matrix, tensors)
-    feat = tensors.feat
-    if not settings.checkpoint:
-        feat = fused.call(matrix, tensors, settings)()
+    if settings.checkpoint:
+        out, measured = _checkpointed(matrix, tensors, settings, fuses)
+    elif fuses:
+        out, measured = fused.call(matrix, tensors, settings)()
     else:
-        # Keeping the input of every √(layers / 2)-th layer needs the least memory.
-        length = math.ceil(math.sqrt(settings.layers / 2))
-        for index, part in enumerate(split_layers(tensors, settings.layers, length)):
-            part = part._replace(feat=feat)
-            few = settings._replace(layers=min(length, settings.layers - index * length))
-            if fuses:
-                feat = fused.call(matrix, part, few)()
-            else:
-                feat = torch.utils.checkpoint.checkpoint(
-                    general_loop, matrix, part, few, _in_parts, use_reentrant=False
-                )
-    return feat if numbering is None else restore(feat)
+        out, measured = general_loop(matrix, tensors, settings, _in_parts)
+    if moments is not None and measured is not None:
+        moments.append(measured)
+    return out if numbering is None else restore(out)
+
+
+def _checkpointed(
+    matrix: Matrix | None, tensors: Tensors, settings: Settings, fuses: bool
+) -> Outputs:
+    # Keeping the input of every √(layers / 2)-th layer needs the least memory.
+    length = math.ceil(math.sqrt(settings.layers / 2))
+    feat, outs, moments = tensors.feat, [], []
+    for index, part in enumerate(split_layers(tensors, settings, length)):
+        part = part._replace(feat=feat)
+        few = settings._replace(layers=min(length, settings.layers - index * length))
+        if fuses:
+            feat, measured = fused.call(matrix, part, few)()
+        else:
+            feat, measured = torch.utils.checkpoint.checkpoint(
+                general_loop, matrix, part, few, _in_parts, use_reentrant=False
+            )
+        if measured is not None:
+            moments.append(measured)
+        if settings.all_layers:
+            outs.append(feat)
+            feat = feat[-1]
+    return torch.cat(outs) if outs else feat, torch.cat(moments) if moments else None
 
 
 def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
@@ -68,6 +86,8 @@ def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
         return False
     if settings.layers > 1:
         return True
+    if is_general(tensors, settings):  # backward forms X W again, which a wide X makes dear
+        return weight.shape[-2] <= weight.shape[-1]
     if matrix is None:  # on a GPU, torch's product always wins
         return not (native.runs_cuda(feat.device) or is_for_blas(feat, *weight.shape[-2:]))
     return not aggregates_first(matrix, feat, weight.shape[-1], tensors.coeffs)
@@ -76,16 +96,17 @@ def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
 def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:
     """One layer of the general loop, in the largest parts that fuse."""
     feat, weight, coeffs, bias = tensors.feat, tensors.weight, tensors.coeffs, tensors.bias
-    linear = Settings(basis=settings.basis)
+    by_channel = settings.channel_filter
+    linear = Settings(basis=settings.basis, channel_filter=by_channel)
     if not isinstance(settings.activation, str):
         return as_function(settings.activation)(_in_parts(matrix, tensors, linear))
     if _fuses(matrix, tensors, settings):
-        return fused.call(matrix, tensors, settings)()
+        return fused.call(matrix, tensors, settings)()[0]
     if matrix is not None and weight is not None:
-        if aggregates_first(matrix, feat, weight.shape[-1], coeffs):
+        if not by_channel and aggregates_first(matrix, feat, weight.shape[-1], coeffs):
             feat = _in_parts(matrix, Tensors(feat, coeffs=coeffs), linear)
             return _in_parts(None, Tensors(feat, weight, bias=bias), settings)
-        feat = _in_parts(None, Tensors(feat, weight), linear)
+        feat = _in_parts(None, Tensors(feat, weight), Settings())
         return _in_parts(matrix, Tensors(feat, None, coeffs, bias), settings)
     if feat.dim() == 2:
         return plain_layer(matrix, tensors, settings)
@@ -95,6 +116,8 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
         out = _in_parts(None, Tensors(rows, weight, coeffs, bias), settings)
         return out.view(*feat.shape[:-1], weight.shape[-1])
     bias = None if bias is None else bias.expand(feat.shape[1:]).reshape(-1)
+    if by_channel and coeffs is not None:
+        coeffs = coeffs.repeat(1, math.prod(feat.shape[1:-1]))
     out = _in_parts(matrix, Tensors(as_matrix(feat), None, coeffs, bias), settings)
     return out.view(out.shape[0], *feat.shape[1:])
 

@@ -24,6 +24,8 @@ except ImportError as error:
 DTYPES = {dtype: getattr(extension.Dtype, str(dtype).split(".")[1]) for dtype in FLOAT_DTYPES}
 ACTIVATIONS: dict[str, Any] = dict(extension.Activation.__members__)
 BASES: dict[str, Any] = dict(extension.Basis.__members__)
+FEATURE_NORMS: dict[str, Any] = dict(extension.FeatureNorm.__members__)
+NORM_EPSILON: float = extension.norm_epsilon
 MAX_SIZE: int = extension.max_size
 
 CPU_BACKENDS: dict[str, Any] = dict(extension.cpu_backends())

@@ -24,10 +24,11 @@ from . import native, workspace
 
 
 class Tensors(NamedTuple):
-    """`layers` times X ← dropout(φ(P(A) X W + bias)). Each name is a field of csrc/calls.h too.
+    """`layers` times X ← keep · X + step · dropout(φ(norm(P(A) X W + bias + field))).
 
-    Each has its axes, and its dtype unless that is a floating one. The axis "layers" has length 1
-    when they share the tensor, and a single layer may leave it out.
+    Each name is a field of csrc/calls.h too. Each has its axes, and its dtype unless that is a
+    floating one. The axis "layers" has length 1 when they share the tensor, and a single layer may
+    leave it out of a parameter.
     """
 
     feat: Annotated[Tensor, "nodes in_width"]
@@ -36,6 +37,9 @@ class Tensors(NamedTuple):
     bias: Annotated[Tensor | None, "layers width"] = None
     seeds: Annotated[Tensor | None, "layers", torch.int64] = None  # of the dropout masks
     row_ids: Annotated[Tensor | None, "nodes", torch.int32] = None  # the caller's, if renumbered
+    field: Annotated[Tensor | None, "layers nodes width"] = None
+    norm_weight: Annotated[Tensor | None, "layers width"] = None
+    norm_bias: Annotated[Tensor | None, "layers width"] = None
 
 
 class Settings(NamedTuple):
@@ -44,12 +48,25 @@ class Settings(NamedTuple):
     activation: Any = "none"  # the general loop also takes a callable
     dropout: float = 0.0
     checkpoint: bool = False  # backward recomputes what forward would have saved
+    keep: float = 0.0
+    step: float = 1.0
+    channel_filter: bool = False  # coeffs has a last axis "width"
+    feature_norm: str = "none"  # "fixed" only scales and shifts
+    all_layers: bool = False  # the output has a first axis "layers"
+
+
+# The layers' output, and with BatchNorm each one's means and biased variances, (layers, 2, width).
+Outputs = tuple[Tensor, Tensor | None]
 
 
 class Spec(NamedTuple):
     name: str
     axes: tuple[str, ...]
     dtype: torch.dtype | None = None
+
+    def axes_for(self, settings: Settings) -> tuple[str, ...]:
+        by_channel = settings.channel_filter and self.name == "coeffs"
+        return (*self.axes, "width") if by_channel else self.axes
 
 
 SPECS = tuple(
@@ -59,12 +76,20 @@ SPECS = tuple(
 _BY_NODE = [i for i, spec in enumerate(SPECS) if "nodes" in spec.axes]
 _PARAMETERS = [i for i in range(len(SPECS)) if i not in _BY_NODE]
 Description = tuple[torch.Size, torch.dtype, torch.device] | None
+_KEEP = Settings._fields.index("keep")
+_AS_IN_THE_PAPER = Settings()[_KEEP:]
+
+
+def is_general(tensors: Tensors, settings: Settings) -> bool:
+    """Whether the layers are more than the paper's."""
+    return tensors.field is not None or settings[_KEEP:] != _AS_IN_THE_PAPER
 
 
 def plan_for(matrix: object | None, tensors: Tensors, settings: Settings) -> "Plan":
     feat, parameters = tensors.feat, [tensors[i] for i in _PARAMETERS]
     described = [None if t is None else (t.shape, t.dtype, t.device) for t in parameters]
-    return _plan(settings, matrix is not None, feat.shape[1], feat.dtype, feat.device, *described)
+    kind = matrix is not None, is_general(tensors, settings)
+    return _plan(settings, *kind, feat.shape[1], feat.dtype, feat.device, *described)
 
 
 class Plan:
@@ -77,6 +102,7 @@ class Plan:
         self,
         settings: Settings,
         has_matrix: bool,
+        general: bool,
         in_width: int,
         dtype: torch.dtype,
         device: torch.device,
@@ -90,11 +116,13 @@ class Plan:
         check_choice("feat's dtype", dtype, FLOAT_DTYPES)
         check_choice("basis", settings.basis, native.BASES)
         check_choice("activation", settings.activation, native.ACTIVATIONS)
+        check_choice("feature_norm", settings.feature_norm, native.FEATURE_NORMS)
+        self.settings, self.is_general = settings, general
         self.real = native.real_dtype(dtype)
         self.sizes = {"in_width": in_width}
         given = {SPECS[i]: d for i, d in zip(_PARAMETERS, described, strict=True) if d}
         names = {spec.name for spec in given}
-        if self.layers > 1 or "weight" not in names:
+        if self.layers > 1 or settings.keep or "weight" not in names:
             self.sizes["width"] = in_width
         strides = {spec.name: self._checked_stride(spec, *given[spec]) for spec in given}
         self.width = self.sizes["width"]
@@ -105,6 +133,12 @@ class Plan:
         self.order, self.has_weight = order, "weight" in names
         if self.layers > 1 and not self.has_weight:
             raise ValueError(f"weight must be given for {self.layers} layers, got None")
+        for name in ("norm_weight", "norm_bias"):
+            if (name in names) == (settings.feature_norm == "none"):
+                raise ValueError(
+                    f"{name} must be given exactly with a feature_norm, got "
+                    f"{'one' if name in names else None} with {settings.feature_norm!r}"
+                )
         if self.has_weight and not native.fuses_product(device, dtype, in_width, self.width):
             raise ValueError(
                 f"weight must have widths that {device} can fuse, got {in_width} and {self.width}"
@@ -114,13 +148,23 @@ class Plan:
             "basis": native.BASES[settings.basis],
             "activation": native.ACTIVATIONS[settings.activation],
             "dropout": check_number("dropout", settings.dropout, 0, 1),
+            "is_general": general,
+            "keep": check_number("keep", settings.keep),
+            "step": check_number("step", settings.step),
+            "channel_filter": settings.channel_filter,
+            "feature_norm": native.FEATURE_NORMS[settings.feature_norm],
+            "all_layers": settings.all_layers,
         }
         stack |= {"layers": self.layers, "order": order, "in_width": in_width, "width": self.width}
         stack |= {name: {"stride": stride} for name, stride in strides.items()}
         self._shared = [name for name, stride in strides.items() if self.layers > 1 and not stride]
         extension = native.extension
-        self._forward_work = [extension.forward_work_buffers(order, held) for held in (False, True)]
-        self._backward_work = [extension.backward_work_buffers(order, by) for by in (False, True)]
+        self._forward_work, self._backward_work = (
+            [getattr(extension, "general_" * general + name)(order, more) for more in (False, True)]
+            for name in ("forward_work_buffers", "backward_work_buffers")
+        )
+        self._out_axes = (self.layers,) * settings.all_layers
+        self._moments = (self.layers, 2, self.width) if settings.feature_norm == "batch" else None
         self._forward = extension.ForwardCall(stack=stack)
         self._backward = extension.BackwardCall(stack=stack)
 
@@ -128,7 +172,7 @@ class Plan:
         self, spec: Spec, shape: torch.Size, dtype: torch.dtype, device: torch.device
     ) -> int:
         """How far apart the layers' slices of a parameter are. Learns the sizes of its axes."""
-        axes = spec.axes[1:]
+        axes = spec.axes_for(self.settings)[1:]
         slices = shape[: len(shape) - len(axes)]
         if len(shape) < len(axes) or slices not in ((), (1,), (self.layers,)):
             raise ValueError(
@@ -164,32 +208,39 @@ class Plan:
                 if not dtype and tensor.dtype != self.real:
                     tensor = tensor.to(self.real)
             elif name != "feat":
-                shape = tuple([self.sizes.get(axis, nodes) for axis in axes])
+                slices = 1 if tensor.shape[:1] == (1,) else self.layers
+                shape = tuple([(self.sizes | {"layers": slices}).get(axis, nodes) for axis in axes])
                 check_tensor(name, tensor, shape, (dtype or self.dtype,), self.device)
             stack[name] = tensor.contiguous()
+        if (field := stack.get("field")) is not None:
+            stack["field"] = {"data": field, "stride": (len(field) > 1) * nodes * self.width}
         if work:
             stack["work"] = workspace.borrow(self.device, work * nodes * self._row_bytes)
         return stack
 
-    @staticmethod
-    def _addresses(saved: Tensor, names: Sequence[str]) -> dict[str, int]:
-        start, step = saved.data_ptr(), saved.nbytes // len(names)
+    def _addresses(self, saved: Tensor, names: Sequence[str]) -> dict[str, int]:
+        start, step = saved.data_ptr(), self.layers * saved.shape[1] * self._row_bytes
         return {name: start + i * step for i, name in enumerate(names)}
 
     def forward(
         self, matrix: dict[str, Any] | None, tensors: Tensors, saves: Sequence[str] = ()
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output, and in one buffer the arrays that `saves` names."""
-        work = self._forward_work[self.has_weight and "projected" not in saves]
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The `Outputs`, and in one buffer the arrays that `saves` names."""
+        if self.is_general:
+            work = self._forward_work[self._moments is not None and not saves]
+        else:
+            work = self._forward_work[self.has_weight and "projected" not in saves]
         stack, nodes, saved = self._stack(matrix, tensors, work), tensors.feat.shape[0], None
         if saves:
-            shape = len(saves) * self.layers, nodes, self.width
+            shape = saved_slices(saves, self.layers), nodes, self.width
             saved = workspace.empty(shape, self.dtype, self.device)
             stack |= self._addresses(saved, saves)
-        out = tensors.feat.new_empty((nodes, self.width))
+        out, moments = tensors.feat.new_empty((*self._out_axes, nodes, self.width)), None
+        if self._moments:
+            moments = stack["moments"] = out.new_zeros(self._moments, dtype=self.real)
         if nodes and self.width:
             native.entry("forward", self.device)(self._forward, {"stack": stack, "out": out})
-        return out, saved
+        return out, moments, saved
 
     def backward(
         self,
@@ -197,6 +248,7 @@ class Plan:
         transposed: dict[str, Any] | None,
         tensors: Tensors,
         saves: Sequence[str],
+        moments: Tensor | None,
         saved: Tensor | None,
         out_grad: Tensor,
         wanted: Sequence[bool],
@@ -205,24 +257,34 @@ class Plan:
         by_value = wanted[0] and self.order > 0
         stack = self._stack(transposed, tensors, self._backward_work[by_value])
         shape = tensors.feat.shape[0], self.width
-        out_grad = checked_array("out_grad", out_grad, shape, self.dtype, self.device)
+        whole = *self._out_axes, *shape
+        out_grad = checked_array("out_grad", out_grad, whole, self.dtype, self.device)
         if saves:
-            whole = len(saves) * self.layers, *shape
+            whole = saved_slices(saves, self.layers), *shape
             saved = checked_array("saved", saved, whole, self.dtype, self.device)
             stack |= self._addresses(saved, saves)
         call: dict[str, Any] = {"stack": stack, "out_grad": out_grad}
+        if self._moments:
+            moments = checked_array("moments", moments, self._moments, self.real, self.device)
+            stack["moments"] = moments
+            # BatchNorm's other gradients are made from these two, wanted or not.
+            call["norm_weight_grad"], call["norm_bias_grad"] = moments.new_empty(
+                2, self.layers, self.width
+            )
         grads: list[Tensor | None] = [None] * len(wanted)
         runs = out_grad.numel() > 0
         allocate = torch.empty_like if runs else torch.zeros_like
         if matrix is not None and wanted[0]:
             grads[0] = (allocate if by_value else torch.zeros_like)(matrix["value"])
-            call["forward_matrix"] = self._square(matrix, out_grad.shape[0])
+            call["forward_matrix"] = self._square(matrix, shape[0])
             call["value_grad"] = grads[0] if by_value else None
         for i, name in enumerate(Tensors._fields, 1):
             if wanted[i]:
                 like = stack[name]
                 if name in self._shared:
                     like = like.new_empty(self.layers, like.numel())
+                elif name == "field":
+                    like = like["data"].new_empty(like["data"].shape, dtype=self.real)
                 grads[i] = call[name + "_grad"] = allocate(like)
         if runs:
             native.entry("backward", self.device)(self._backward, call)
@@ -236,10 +298,18 @@ _plan = functools.lru_cache(maxsize=1024)(Plan)
 
 
 def is_linear(tensors: Tensors, settings: Settings) -> bool:
-    return settings.layers == 1 and settings.activation == "none" and tensors.seeds is None
+    is_plain = settings.layers == 1 and settings.activation == "none" and tensors.seeds is None
+    return is_plain and not is_general(tensors, settings)
 
 
 def saved_fields(tensors: Tensors, settings: Settings, learns_filter: bool) -> tuple[str, ...]:
-    """The arrays, each (layers, nodes, width), that backward needs from forward."""
+    """The arrays, each (slices, nodes, width), that backward needs from forward."""
+    if is_general(tensors, settings):
+        return ("pre", "states") if settings.keep else ("pre",)
     pre = () if is_linear(tensors, settings) else ("pre",)
     return (*pre, "projected") if learns_filter and tensors.weight is not None else pre
+
+
+def saved_slices(saves: Sequence[str], layers: int) -> int:
+    """Each array has a slice for each layer, except that `states` has one for every second."""
+    return layers + (layers - 1) // 2 if "states" in saves else len(saves) * layers

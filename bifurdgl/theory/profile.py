@@ -41,8 +41,9 @@ def _layer_by_layer(
 ) -> Tensor:
     thetas, basis = bases.native_form(stack.coeffs, stack.basis)
     weight, layers, settings = stack.weight, stack.num_layers, Settings(1, basis, stack.activation)
-    matrix, feat, coeffs = operands(graph, feat, weight, thetas, stack.norm, edge_weight, layers)
-    for index, own in enumerate(split_layers(Tensors(feat, weight, coeffs, stack.bias), layers)):
+    whole = settings._replace(layers=layers)
+    matrix, feat, _, coeffs = operands(graph, feat, weight, thetas, stack.norm, edge_weight, whole)
+    for index, own in enumerate(split_layers(Tensors(feat, weight, coeffs, stack.bias), whole)):
         feat = record(index, run_layers(matrix, own._replace(feat=feat), settings))
     return feat
 

@@ -26,7 +26,7 @@ BIFURDGL_PRAGMA(GCC target(BIFURDGL_TARGET))
 #endif
 #endif
 
-#include "worker.h"
+#include "general_worker.h"
 
 namespace bifurdgl::cpu {
 namespace {
@@ -36,6 +36,7 @@ struct Shape {
   Dtype dtype;
   int64_t in_width, width;
   bool has_weight;
+  const Stack* general = nullptr;
 
   // Waking a thread and meeting it at a barrier costs about as much as this many vector loads.
   int threads(int workers) const {
@@ -48,13 +49,23 @@ struct Shape {
   ScratchLayout<Real<T>> layout() const {
     return {std::max(matrix.rows, matrix.cols), in_width, width, has_weight};
   }
+  template <class T>
+  GeneralLayout<Real<T>> general_layout() const {
+    return general ? GeneralLayout<Real<T>>{layout<T>(), width, general->order}
+                   : GeneralLayout<Real<T>>{};
+  }
 };
 
 template <class Call>
 Shape shape_of(const Call& call) {
   if constexpr (std::is_same_v<Call, ForwardCall> || std::is_same_v<Call, BackwardCall>) {
     const Stack& stack = call.stack;
-    return {stack.matrix, stack.dtype, stack.in_width, stack.width, stack.weight.data != nullptr};
+    return {stack.matrix,
+            stack.dtype,
+            stack.in_width,
+            stack.width,
+            stack.weight.data != nullptr,
+            stack.is_general ? &stack : nullptr};
   } else {
     return {call.matrix, call.dtype, call.width, call.width, false};
   }
@@ -65,7 +76,7 @@ int64_t scratch_bytes(const Call& call, int workers) {
   const Shape shape = shape_of(call);
   return shape.threads(workers) * with_dtype(shape.dtype, [&](auto storage) -> int64_t {
            using T = decltype(storage);
-           return shape.layout<T>().size() * sizeof(Real<T>);
+           return (shape.layout<T>().size() + shape.general_layout<T>().size()) * sizeof(Real<T>);
          });
 }
 
@@ -79,7 +90,8 @@ void run(const Call& call, const Launch& launch) {
     in_parallel(shape.threads(launch.workers), [&](Team team) {
       // Only products let a signal fade, so a call without any keeps even the smallest numbers.
       const Subnormals subnormals(shape.has_weight || shape.matrix.entries > 0);
-      schedule<T>(call, Worker<T>(team, interruption, shape.layout<T>(), launch.scratch));
+      schedule<T>(call, GeneralWorker<T>(team, interruption, shape.layout<T>(),
+                                         shape.general_layout<T>(), launch.scratch));
     });
   });
 }

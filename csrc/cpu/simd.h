@@ -207,6 +207,21 @@ BIFURDGL_INLINE void store(T* to, Vec<Real<T>> v, Part part = {}) {
   }
 }
 
+// `v` as it would be after storing it as a T.
+template <class T>
+BIFURDGL_INLINE Vec<Real<T>> rounded(Vec<Real<T>> v) {
+  if constexpr (sizeof(T) > 2) return v;
+  T stored[lanes<Real<T>>];
+  store(stored, v);
+  return load(stored);
+}
+
+// `v` with zeros past the part.
+template <class R, class Part>
+BIFURDGL_INLINE Vec<R> only(Vec<R> v, Part part) {
+  return load_raw<Vec<R>>(&v, part);
+}
+
 template <class T>
 constexpr bool has_masked_load = vector_bytes == 64 || (vector_bytes == 32 && sizeof(T) > 2);
 

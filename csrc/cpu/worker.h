@@ -51,7 +51,7 @@ class Worker {
 
   // `next` takes each tile of the result at once. It gathers nothing, and only it may have a bias.
   void operator()(const ForwardHop<T>& hop, const ForwardHop<T>* next = nullptr) {
-    if (interruption.came_by(hops)) return;
+    if (is_interrupted()) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const Range mine = share(hop.sum, hop.weight ? out_width : 0);
     Right<R> weight{};
@@ -84,7 +84,7 @@ class Worker {
   }
 
   void operator()(const PullBack<T>& hop) {
-    if (interruption.came_by(hops)) return;
+    if (is_interrupted()) return;
     for_each_tile(hop.sum, share(hop.sum, 0), nullptr, [&](int64_t row, int64_t rows) {
       pull_back_rows(hop, row, rows, nullptr, nullptr);
     });
@@ -93,7 +93,7 @@ class Worker {
 
   // With `before`, each tile of the sum is formed in place. The sum is then its result alone.
   void operator()(const BackwardHop<T>& hop, const PullBack<T>* before = nullptr) {
-    if (interruption.came_by(hops)) return;
+    if (is_interrupted()) return;
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const bool projects = hop.weight && hop.out, linear = hop.f.is_identity();
     if (hop.only_sums()) return (*this)(hop.as_forward());
@@ -146,12 +146,14 @@ class Worker {
   }
 
   void operator()(const EdgeHop<T>& hop) {
-    if (interruption.came_by(hops)) return;
+    if (is_interrupted()) return;
     edge_dots(hop, team.share(hop.matrix, true, 1));
     finish_hop();
   }
 
- private:
+ protected:
+  bool is_interrupted() const { return interruption.came_by(hops); }
+
   void activate_rows(const ForwardHop<T>& hop, int64_t row, int64_t rows) {
     const int64_t width = hop.sum.width;
     const TileMask<R> mask(hop.f.dropout, {row, row + rows}, width, positions);
@@ -192,13 +194,8 @@ class Worker {
   // Always in the order of the threads, so that two runs agree to the bit.
   void reduce(const BackwardHop<T>& hop) {
     const int64_t width = hop.sum.width;
-    const Gradients first = gradients(0, width);
-    const auto reduce_share = [&](const R* parts, int64_t count, R* total) {
-      const auto [begin, end] = team.share(count, layout.line);
-      add_up(parts, team.threads, layout.size(), {begin, end - begin}, total);
-    };
-    if (hop.weight_grad) reduce_share(first.weight, hop.out_width * width, hop.weight_grad);
-    if (hop.bias_grad) reduce_share(first.bias, width, hop.bias_grad);
+    if (hop.weight_grad) reduce_weight(width, hop.out_width * width, hop.weight_grad);
+    if (hop.bias_grad) reduce_share(gradients(0, width).bias, width, hop.bias_grad);
     if (hop.projected && team.thread == 0) {
       InnerProducts total;
       for (int thread = 0; thread < team.threads; ++thread) {
@@ -212,6 +209,15 @@ class Worker {
       }
     }
     turn ^= 1;
+  }
+
+  void reduce_weight(int64_t width, int64_t count, R* total) const {
+    reduce_share(gradients(0, width).weight, count, total);
+  }
+
+  void reduce_share(const R* parts, int64_t count, R* total) const {
+    const auto [begin, end] = team.share(count, layout.line);
+    add_up(parts, team.threads, layout.size(), {begin, end - begin}, total);
   }
 
   // total[span] = the sum of `count` arrays that lie `stride` apart
