@@ -4,8 +4,8 @@ import ast
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "bifurdgl"
-PARTS = """__main__ __init__ cli train datasets init optim theory filters nn spectrum ops reference graph
-activations bases runtime checks"""
+PARTS = """__main__ __init__ cli train datasets init optim theory filters nn spectrum ops reference
+graph activations bases runtime checks"""
 TOP_DOWN = PARTS.split()
 
 
