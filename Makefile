@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+EXTRAS := dgl,bench,test,lint
 BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -9,7 +10,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 .PHONY: run test lint build sanitize fuzz test-large test-old gpu-check
 
 run: build
-	$(BIN)/python -m bifurdgl.train.demo
+	@$(BIN)/python -m bifurdgl.train.demo
 
 test: build
 	$(BIN)/python -m pytest -q
@@ -35,16 +36,25 @@ lint: $(VENV)/.packages
 
 build: $(VENV)/.built
 
+# Runs a command of the set-up with its output in a log, which is shown only if the command fails.
+LOG := build/setup.log
+quietly = mkdir -p build && { $(1); } >>$(LOG) 2>&1 \
+	|| { tail -n 60 $(LOG); echo "The set-up failed. All of its output is in $(LOG)."; exit 1; } >&2
+
 $(VENV)/.packages: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install '$(TORCH)'
-	$(BIN)/pip install 'setuptools>=70.1' ninja 'pybind11>=2.12' numpy
-	$(BIN)/pip install --no-build-isolation -e '.[dgl,bench,test,lint]'
-	touch $@ $(VENV)/.built
+	@rm -f $(LOG)
+	@echo "Installing packages into $(VENV). The output goes to $(LOG)."
+	@$(call quietly,test -x $(BIN)/python || $(PYTHON) -m venv $(VENV))
+	@$(call quietly,$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install '$(TORCH)')
+	@$(call quietly,$(BIN)/pip install 'setuptools>=70.1' ninja 'pybind11>=2.12' numpy)
+	@echo "Compiling the kernels, which takes a few minutes."
+	@$(call quietly,$(BIN)/pip install --no-build-isolation -e '.[$(EXTRAS)]')
+	@touch $@ $(VENV)/.built
 
 $(VENV)/.built: $(VENV)/.packages setup.py $(filter csrc/%,$(NATIVE))
-	test $@ -nt setup.py -a -z "$(filter csrc/%,$?)" || $(BIN)/python setup.py build_ext --inplace
-	touch $@
+	@test $@ -nt setup.py -a -z "$(filter csrc/%,$?)" || { echo "Compiling the kernels."; \
+		$(call quietly,$(BIN)/python setup.py build_ext --inplace); }
+	@touch $@
 
 # The same binary under the oldest supported torch, with DGL 2.1.
 test-old: build .venv-old/.packages

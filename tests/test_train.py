@@ -18,7 +18,7 @@ from bifurdgl.train.recipe import diffusion
 from bifurdgl.train.splits import random_split
 
 DATASET = datasets.contextual_block_model(200, 600, 60, 3, words_per_node=6, signal=0.4)
-QUICK = ["--layers", "4", "--hidden", "16", "--epochs", "40", "--quiet"]
+QUICK = ["--layers", "4", "--hidden", "16", "--epochs", "40", "--quiet", "--no-baselines"]
 
 
 @pytest.fixture
@@ -56,7 +56,8 @@ def test_recipes_learn_repeatably_and_leave_the_random_state_alone(name):
     task = train.Task.from_dataset(DATASET, recipe.scaling)
     split, state = train.choose_split(DATASET, "random", 0), torch.get_rng_state()
     first, second = (train.run(recipe, task, split, 0) for _ in range(2))
-    assert first.test_accuracy > 0.8
+    # Two recipes do not start by averaging over neighbours, and are held to twice a guess's score.
+    assert first.test_accuracy > (2 / 3 if name in ("relaxation", "graphless") else 0.8)
     assert torch.equal(first.logits, second.logits)
     assert torch.equal(first.logits, first.model(task.graph, task.features))
     assert torch.equal(state, torch.get_rng_state())
@@ -103,7 +104,7 @@ def test_checkpoint_and_predictions_are_those_of_the_best_run(capsys, files, tmp
     best = max(summary["runs"], key=lambda run: run["val_accuracy"])
     mean = np.mean([run["test_accuracy"] for run in summary["runs"]])
     assert summary["test_accuracy"] == pytest.approx(mean)
-    assert torch.load(tmp_path / "model.pt", weights_only=True)["version"] == 1
+    assert torch.load(tmp_path / "model.pt", weights_only=True)["version"] == 2
 
     checkpoint = train.load_checkpoint(tmp_path / "model.pt")
     logits = checkpoint.logits(datasets.load(files[0], nodes=files[2], **checkpoint.reader))
@@ -150,8 +151,11 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 def test_other_files_are_not_checkpoints(tmp_path):
     path = tmp_path / "model.pt"
+    torch.save({"format": "bifurdgl.checkpoint", "version": 3}, path)
+    with pytest.raises(ValueError, match="version 1 to 2, got 3"):
+        train.load_checkpoint(path)
     torch.save({"format": "bifurdgl.checkpoint", "version": 2}, path)
-    with pytest.raises(ValueError, match="version 1, got 2"):
+    with pytest.raises(ValueError, match="expected a whole checkpoint"):
         train.load_checkpoint(path)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ValueError, match="damaged"):
@@ -261,12 +265,12 @@ def test_a_checkpoint_remembers_the_chosen_columns(capsys, files, tmp_path):
 @pytest.mark.parametrize(
     ("label", "message"),
     [
-        ("{}.5", "got real numbers; regression"),
-        ('"1,0,1"', "got 3 values for each node"),
         ("caption {}", "got 30 for 30 labelled nodes; --label-column"),
+        ("{}", "--regression takes whole numbers for amounts"),
+        ("same", "expected at least two classes"),
     ],
 )
-def test_targets_that_are_not_classes_are_refused(capsys, tmp_path, label, message):
+def test_labels_that_make_no_classes_are_refused(capsys, tmp_path, label, message):
     rows = [f"{node},{label.format(node)}" for node in range(30)]
     (tmp_path / "nodes.csv").write_text("\n".join(["id,label", *rows]))
     (tmp_path / "edges.csv").write_text("1,2")
@@ -282,7 +286,18 @@ def test_info(capsys):
     assert facts["cuda"] in capsys.readouterr().out
 
 
-def test_demo(capsys):
-    assert demo.main(["--layers=2", "--epochs=10"]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if "%" in line]
-    assert [row.split()[0] for row in rows] == ["critical", "critical", "ReLU", "ReLU"]
+def test_demo(capsys, tmp_path):
+    picture = tmp_path / "new" / "board.png"
+    assert (
+        demo.main(["--side=16", "--layers", "2", "8", "--epochs=10", f"--picture={picture}"]) == 0
+    )
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.split() for line in lines if line.startswith(("sin", "ReLU"))]
+    assert [row[1:3] for row in rows] == [["relaxation", "2"], ["relaxation", "8"], ["GCN", "8"]]
+    top = lines.index(next(line for line in lines if line.startswith("layer 1")))
+    mines = datasets.minesweeper(16, 16).labels.reshape(16, 16)[:8, :14]
+    assert [
+        [cell == "#" for cell in line[64:]] for line in lines[top + 1 : top + 9]
+    ] == mines.tolist()
+    assert lines[top + 9].split()[-1] == rows[1][3]  # the last frame is the trained model's answer
+    assert picture.read_bytes().startswith(b"\x89PNG")

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import analyze, info, train
+from . import analyze, info, predict, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"bifurdgl {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for command in (train, analyze, info):
+    for command in (train, predict, analyze, info):
         command.add_parser(subparsers)
     arguments = parser.parse_args(argv)
     try:

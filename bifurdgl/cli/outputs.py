@@ -19,6 +19,8 @@ def check_outputs(arguments: argparse.Namespace, *options: str) -> None:
     taken = {"the graph": datasets.locate(arguments.graph, arguments.data_dir)}
     if arguments.nodes:
         taken["--nodes"] = Path(arguments.nodes).expanduser()
+    if model := getattr(arguments, "model", None):
+        taken["the model"] = model
     for option in options:
         if (path := getattr(arguments, option)) is None:
             continue

@@ -12,22 +12,38 @@ DIRECTIONS = ("symmetric", "stored", "reversed")
 LOOPS = ("one", "stored", "none")
 # Below this share of non-zeros, features are cheaper to store, drop out and project sparse.
 _SPARSE_BELOW = 0.4
+_Features = sparse.csr_matrix | np.ndarray | None
 
 
 def assemble(
-    name: str, contents: Contents, direction: str = "symmetric", loops: str = "one"
+    name: str,
+    contents: Contents,
+    direction: str = "symmetric",
+    loops: str = "one",
+    regression: bool = False,
 ) -> Dataset:
     num_nodes, notes = contents.num_nodes, list(contents.notes)
     adjacency = _stored_adjacency(contents, notes)
     adjacency = _set_loops(_set_direction(adjacency, direction, notes), loops, notes)
     checks.check_size(num_nodes, adjacency.nnz)
-    targets = _targets(contents, notes)
+    targets, label_names = _targets(contents, notes, regression)
     labels, class_names = _labels(contents, notes) if targets is None else (None, None)
     names = np.arange(num_nodes) if contents.node_names is None else contents.node_names
     splits = {kind: _splits(masks) for kind, masks in contents.masks.items()}
-    features = _features(contents.features, notes)
+    filled, gaps = _fill_gaps(contents.features, notes)
     return Dataset(
-        name, adjacency, features, labels, class_names, splits, names, (*notes,), targets
+        name,
+        adjacency,
+        _features(filled),
+        labels,
+        class_names,
+        splits,
+        names,
+        (*notes,),
+        targets,
+        label_names,
+        contents.feature_names,
+        gaps,
     )
 
 
@@ -95,17 +111,21 @@ def _set_loops(adjacency: sparse.csr_matrix, loops: str, notes: list[str]) -> sp
     return adjacency + sparse.identity(len(diagonal), np.float32, format="csr")
 
 
-def _features(
-    features: sparse.csr_matrix | np.ndarray | None, notes: list[str]
-) -> sparse.csr_matrix | np.ndarray | None:
+def _fill_gaps(features: _Features, notes: list[str]) -> tuple[_Features, tuple | None]:
+    if not isinstance(features, np.ndarray) or features.dtype.kind != "f":
+        return features, None
+    if not (gaps := np.isnan(features)).any():
+        return features, None
+    means = np.nansum(features, 0, np.float64) / np.maximum((~gaps).sum(0), 1)
+    notes.append(f"filled in {gaps.sum():,} missing features with their column's mean")
+    return np.where(gaps, means, features), gaps.nonzero()
+
+
+def _features(features: _Features) -> _Features:
     if features is None:
         return None
     cutoff = _SPARSE_BELOW * features.shape[0] * features.shape[1]
     if isinstance(features, np.ndarray):
-        if features.dtype.kind == "f" and (gaps := np.isnan(features)).any():
-            means = np.nansum(features, 0, np.float64) / np.maximum((~gaps).sum(0), 1)
-            features = np.where(gaps, means, features)
-            notes.append(f"filled in {gaps.sum():,} missing features with their column's mean")
         features = checks.finite_float32("features", features)
         return sparse.csr_matrix(features) if np.count_nonzero(features) < cutoff else features
     values = checks.finite_float32("features", features.data)
@@ -113,19 +133,29 @@ def _features(
     return matrix if matrix.nnz < cutoff else matrix.toarray()
 
 
-def _targets(contents: Contents, notes: list[str]) -> np.ndarray | None:
-    """The labels, if they are real numbers or several to a node."""
-    if contents.labels is None or contents.labels.dtype.kind not in "biuf":
-        return None
+def _targets(
+    contents: Contents, notes: list[str], regression: bool
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The labels if they are real numbers, or if they are several to a node, with their names."""
+    if contents.labels is None:
+        return None, None
+    if regression:
+        checks.check_real("labels, for a regression", contents.labels)
+    if contents.labels.dtype.kind not in "biuf":
+        return None, None
     stored = contents.labels.reshape(contents.num_nodes, -1)
     known = stored[~np.isnan(stored)]
     checks.finite_float32("labels", known)
     is_whole = stored.dtype.kind != "f" or ((np.abs(known) < 2.0**53) & (known % 1 == 0)).all()
-    if stored.shape[1] == 1 and is_whole:
-        return None
-    kind = "labels" if np.isin(known, (0, 1)).all() else "regression targets"
-    notes.append(f"{stored.shape[1]:,} {kind} per node")
-    return stored.astype(np.float32)
+    count, names = stored.shape[1], contents.class_names
+    if count == 1 and is_whole and not regression:
+        return None, None
+    if regression or not np.isin(known, (0, 1)).all():
+        notes.append(f"{count:,} regression targets per node")
+        return stored.astype(np.float32), None
+    notes.append(f"{count:,} labels per node")
+    is_named = names is not None and names.shape == (count,)
+    return stored.astype(np.float32), names if is_named else np.arange(1, count + 1)
 
 
 def _labels(contents: Contents, notes: list[str]) -> tuple[np.ndarray | None, np.ndarray | None]:

@@ -36,6 +36,10 @@ class Dataset:
         notes: what was read, added and dropped, a phrase each.
         targets: (N, T) float32, NaN where unknown, if the file has real numbers or several labels
             for each node in place of one class; `labels` is then None.
+        label_names: (T,) the name of each column of `targets`, if these are labels and not amounts.
+        feature_names: for each feature, the title of the node table's column that it came from, or
+            that column's number if it has no title of its own; None for any other source.
+        gaps: the rows and the columns of the features that were missing, and filled in; or None.
     """
 
     name: str
@@ -47,6 +51,9 @@ class Dataset:
     node_names: np.ndarray
     notes: tuple[str, ...]
     targets: np.ndarray | None = None
+    label_names: np.ndarray | None = None
+    feature_names: tuple[str, ...] | None = None
+    gaps: tuple[np.ndarray, ...] | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -81,4 +88,5 @@ class Contents:
     class_names: np.ndarray | None = None
     masks: dict[str, list[np.ndarray]] = field(default_factory=dict)
     node_names: np.ndarray | None = None
+    feature_names: tuple[str, ...] | None = None
     notes: list[str] = field(default_factory=list)

@@ -1,10 +1,12 @@
-"""A seeded contextual block model, by default of Cora's size."""
+"""Seeded graphs that need no file: a contextual block model, and a minesweeper board."""
 
 from __future__ import annotations
 
 import numpy as np
 from scipy import sparse
 
+from ..checks import check_int, check_number
+from . import checks
 from .assemble import assemble
 from .dataset import Contents, Dataset
 
@@ -52,3 +54,36 @@ def contextual_block_model(
     contents = Contents(num_nodes, sources, targets, features=features, labels=labels)
     contents.notes.append(f"contextual block model, seed {seed}")
     return assemble("generated", contents)
+
+
+def minesweeper(
+    rows: int = 100, columns: int = 100, *, mines: float = 0.2, hidden: float = 0.5, seed: int = 0
+) -> Dataset:
+    """A board on which each cell is to be classed as safe or a mine (Platonov et al. 2023).
+
+    Cell (r, c) is node r · `columns` + c, and is joined to the eight cells round it. A share
+    `mines` of the cells are mines. A cell's ten features are one-hot: they say that 0 to 8 of its
+    neighbours are mines or, for a share `hidden` of the cells, that this count is unknown. The data
+    set holds ten 50/25/25 splits under "file".
+
+    Example:
+        >>> board = datasets.minesweeper(50, 50)
+        >>> picture = board.labels.reshape(50, 50)
+    """
+    cells = check_int("rows", rows, 1) * check_int("columns", columns, 1)
+    checks.check_size(cells, 9 * cells)
+    random = np.random.default_rng(seed)
+    is_mine, is_hidden = (
+        random.permutation(cells) < round(check_number(name, share, 0, 1) * cells)
+        for name, share in (("mines", mines), ("hidden", hidden))
+    )
+    lines = (sparse.eye(n, k=-1) + sparse.eye(n) + sparse.eye(n, k=1) for n in (rows, columns))
+    sources, targets = (sparse.kron(*lines, format="csr") - sparse.eye(cells)).nonzero()
+    counts = np.bincount(targets[is_mine[sources]], minlength=cells)
+    features = np.eye(10, dtype=np.float32)[np.where(is_hidden, 9, counts)]
+    contents = Contents(cells, sources, targets, features=features, labels=is_mine.astype(np.int64))
+    contents.class_names = np.array(["safe", "mine"])
+    quarters = random.permuted(np.tile(np.arange(cells) % 4, (10, 1)), axis=1).T
+    contents.masks["file"] = [quarters % 2 == 0, quarters == 1, quarters == 3]
+    contents.notes.append(f"a board of {rows} by {columns} cells, seed {seed}")
+    return assemble("minesweeper", contents)

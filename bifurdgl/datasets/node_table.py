@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO
@@ -27,6 +28,8 @@ def join(
     id_column: str | None,
     label_column: str | None,
     features: Sequence[str] | None,
+    labels: bool,
+    regression: bool,
 ) -> Contents:
     """The graph on the table's nodes, in the table's order, with its features and labels."""
     stored = np.arange(graph.num_nodes) if graph.node_names is None else graph.node_names
@@ -35,7 +38,7 @@ def join(
     table = _read(file, nodes, [id_column, label_column, *(features or ())], list(graph.notes))
     chosen = [find_column(table, "--features", title) for title in features or ()]
     label = find_column(table, "--label-column", label_column, _LABEL)
-    if label_column is None and not table.titles:
+    if label_column is None and not table.titles and (labels or features is None):
         label = table.width - 1
     if label_column is None and label in chosen:
         label = None
@@ -52,17 +55,19 @@ def join(
         table.notes.append(f"{extra:,} nodes of the table have no edge, such as {example!r}")
     contents = Contents(len(names), position[graph.sources], position[graph.targets], graph.weights)
     contents.node_names, contents.notes = np.array(columns.typed(names)), table.notes
-    if label is not None:
+    if label is not None and labels:
         table.notes.append(f"labels from column {table.name(label)}")
-        _set_labels(contents, table, label)
-    if split is not None:
+        _set_labels(contents, table, label, regression)
+    if split is not None and labels:
         words = columns.without(table.columns[split], columns.MISSING)
         masks = [columns.matches(words, f"(?i){spellings}") for spellings in _SPLIT_WORDS]
         unknown = ~np.any(masks, axis=0) & np.asarray(words.is_valid())
         table.refuse(unknown, "train, val, test or nothing as the split", split)
         contents.masks["file"] = masks
     others = [i for i in range(table.width) if i not in (name, label, split)]
-    contents.features = _features(table, others, None if features is None else chosen)
+    if blocks := _features(table, others, None if features is None else chosen):
+        contents.features = np.hstack(list(blocks.values()))
+        contents.feature_names = _feature_names(table, blocks)
     checks.check_contents(contents)
     return _fill_from_graph(contents, graph, position)
 
@@ -123,11 +128,11 @@ def _match_nodes(
     return name, names, position
 
 
-def _set_labels(contents: Contents, table: Table, column: int) -> None:
+def _set_labels(contents: Contents, table: Table, column: int, regression: bool) -> None:
     values = columns.without(table.columns[column], [*columns.MISSING, "-1.0"])
     values = columns.without(columns.names(table, column, values), ["-1"])
     distinct = values.unique().drop_null()
-    if columns.are_measures(distinct):
+    if regression or columns.are_measures(distinct):
         contents.labels = columns.numbers(table, column, "--label-column names another", True)
         return
     lists = [re.split(r"\s*[,;|]\s*", label) for label in distinct.to_pylist()]
@@ -137,6 +142,7 @@ def _set_labels(contents: Contents, table: Table, column: int) -> None:
         table.notes.append(f"split lists of labels into {kinds[:20]}")
         rows = np.array([*(np.isin(kinds, parts) for parts in lists), [np.nan] * len(kinds)], "f")
         contents.labels = rows[np.asarray(pc.index_in(values, distinct).fill_null(-1))]
+        contents.class_names = np.array(kinds)
         return
     spellings: dict[str, str] = {}
     for label, plain in zip(
@@ -152,7 +158,7 @@ def _set_labels(contents: Contents, table: Table, column: int) -> None:
 
 def _features(
     table: Table, others: list[int], chosen: list[int | None] | None
-) -> np.ndarray | None:
+) -> dict[int, np.ndarray]:
     usable = [i for i in others if not table.titles or table.titles[i]]
     remedy, blocks = "--features lists the columns to use", {}
     for column in usable if chosen is None else chosen:
@@ -165,7 +171,16 @@ def _features(
     if ignored := [column for column in others if column not in blocks]:
         reason = "are text, empty or untitled" if chosen is None else "--features leaves out"
         table.notes.append(f"ignored columns {listed(table, ignored)}, which {reason}")
-    return np.hstack(list(blocks.values())) if blocks else None
+    return blocks
+
+
+def _feature_names(table: Table, blocks: dict[int, np.ndarray]) -> tuple[str, ...]:
+    """Each name finds its column again when it is given to --features."""
+    counts, names = Counter(table.titles), []
+    for column, block in blocks.items():
+        title = table.titles[column] if table.titles else ""
+        names += [title if title and counts[title] == 1 else str(column + 1)] * block.shape[1]
+    return tuple(names)
 
 
 def _fill_from_graph(contents: Contents, graph: Contents, position: np.ndarray) -> Contents:

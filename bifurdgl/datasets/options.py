@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import csv
 import os
+from typing import Any
 
 from .assemble import DIRECTIONS, LOOPS
 from .dataset import Dataset
@@ -20,24 +21,31 @@ _COLUMNS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Adds the options of `load`; the caller adds the argument that names the graph."""
+def add_arguments(parser: argparse.ArgumentParser, for_prediction: bool = False) -> None:
+    """Adds the options of `load`; the caller adds the argument that names the graph.
+
+    `for_prediction` leaves out those that a trained model has already settled.
+    """
     group = parser.add_argument_group("reading the graph")
-    group.add_argument(
-        "--direction",
-        choices=DIRECTIONS,
-        default="symmetric",
-        help="add reverse edges (default), keep them as stored, or turn them round",
-    )
-    group.add_argument(
-        "--loops",
-        choices=LOOPS,
-        default="one",
-        help="one self-loop per node (default), those stored, or none",
-    )
-    group.add_argument(
-        "--no-weights", dest="weights", action="store_false", help="ignore edge weights"
-    )
+    if not for_prediction:
+        group.add_argument(
+            "--direction",
+            choices=DIRECTIONS,
+            default="symmetric",
+            help="add reverse edges (default), keep them as stored, or turn them round",
+        )
+        group.add_argument(
+            "--loops",
+            choices=LOOPS,
+            default="one",
+            help="one self-loop per node (default), those stored, or none",
+        )
+        group.add_argument(
+            "--no-weights", dest="weights", action="store_false", help="ignore edge weights"
+        )
+        group.add_argument(
+            "--regression", action="store_true", help="take whole-number labels for amounts"
+        )
     group.add_argument(
         "--header",
         action=argparse.BooleanOptionalAction,
@@ -52,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--features",
         type=lambda text: next(csv.reader([text], skipinitialspace=True), []),
         metavar="A,B",
-        help="the node table's columns of features (default: every numeric one)",
+        help="the columns that stand for the model's features, if they have other titles"
+        if for_prediction
+        else "the node table's columns of features (default: every numeric one)",
     )
     group.add_argument(
         "--data-dir",
@@ -61,8 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_from_arguments(source: str | os.PathLike[str], arguments: argparse.Namespace) -> Dataset:
-    """`load`, with the options that `add_arguments` added."""
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `load` that have a value among the options that `add_arguments` added."""
     names = ["direction", "loops", "weights", "header", "nodes", "features", "data_dir"]
-    names += [f"{column}_column" for column in _COLUMNS]
-    return load(source, **{name: getattr(arguments, name) for name in names})
+    names += ["regression", *(f"{column}_column" for column in _COLUMNS)]
+    values = {name: getattr(arguments, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def load_from_arguments(source: str | os.PathLike[str], arguments: argparse.Namespace) -> Dataset:
+    return load(source, **given_options(arguments))

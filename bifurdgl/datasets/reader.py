@@ -20,6 +20,9 @@ _FORMATS = {
     ".mtx": (rb"(?i)(\xef\xbb\xbf)?\s*%+ ?MatrixMarket", foreign.read_matrix_market),
     ".dgl": (re.escape((0xDD2E4FF046B4A13F).to_bytes(8, "little")), foreign.read_dgl),
 }
+# The arguments of `load` that have a meaning for one kind of file only.
+EDGE_LIST_OPTIONS = frozenset({"header", "source_column", "target_column", "weight_column"})
+NODE_TABLE_OPTIONS = frozenset({"id_column", "label_column", "features"})
 
 
 def load(
@@ -37,6 +40,8 @@ def load(
     weight_column: str | None = None,
     id_column: str | None = None,
     features: Sequence[str] | None = None,
+    regression: bool = False,
+    labels: bool = True,
 ) -> Dataset:
     """Reads a graph. Nothing is unpickled; a file that cannot be read raises `DatasetError`.
 
@@ -54,6 +59,8 @@ def load(
             by its number from "1".
         id_column: the node table's column of names.
         features: the node table's columns of features, in order; by default every numeric one.
+        regression: takes the labels for amounts even if they are whole numbers, -1 included.
+        labels: whether to read the labels and the splits, which a prediction does not need.
     """
     for argument, value, choices in (("direction", direction, DIRECTIONS), ("loops", loops, LOOPS)):
         if value not in choices:
@@ -81,15 +88,19 @@ def load(
             raise DatasetError(f"expected a file, or one of the names {', '.join(named.NAMES)}")
         if not weights:
             contents.weights = None
+        if not labels:
+            contents.labels, contents.masks = None, {}
         checks.check_contents(contents)
     if nodes is not None:
         from . import node_table  # Arrow is slow to import.
 
         with _blame(nodes), unpacked(Path(nodes).expanduser()) as (file, _), _text(file) as text:
-            contents = node_table.join(contents, text, features=features, **node_columns)
+            contents = node_table.join(
+                contents, text, id_column, label_column, features, labels, regression
+            )
     with _blame(source):
         name = path.stem if path.suffix.lower() not in PACKED else Path(path.stem).stem
-        return assemble(name, contents, direction, loops)
+        return assemble(name, contents, direction, loops, regression)
 
 
 def locate(source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None) -> Path:
@@ -99,6 +110,16 @@ def locate(source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | No
     folder = Path(data_dir or os.environ.get("BIFURDGL_DATA") or "data").expanduser()
     path = folder / f"{os.fspath(source)}.npz"
     return path if path.is_file() else folder / f"{os.fspath(source).lower()}.npz"
+
+
+def is_edge_list(
+    source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None
+) -> bool:
+    """Whether `load` reads `source` as text, which it does with any file in no other format."""
+    if not (path := locate(source, data_dir)).is_file():
+        return False
+    with _blame(source), unpacked(path) as (_, start):
+        return not any(re.match(magic, start) for magic, _ in _FORMATS.values())
 
 
 def _read_graph(

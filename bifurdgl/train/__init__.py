@@ -1,20 +1,25 @@
-"""Node classification: recipes, the training loop, and the files that it writes."""
+"""Predictions for nodes: recipes, the training loop, and the files that it writes."""
 
-from .files import Checkpoint, load_checkpoint, write_predictions
+from .checkpoint import Checkpoint, load_checkpoint
 from .loop import Result, fit
-from .recipe import RECIPES, Recipe, recipe_for, run
+from .predictions import write_predictions
+from .race import Race, race
+from .recipe import Recipe
+from .runs import RECIPES, recipe_for, run
 from .splits import choose_split
 from .task import Task
 
 __all__ = [
     "RECIPES",
     "Checkpoint",
+    "Race",
     "Recipe",
     "Result",
     "Task",
     "choose_split",
     "fit",
     "load_checkpoint",
+    "race",
     "recipe_for",
     "run",
     "write_predictions",

@@ -1,54 +1,85 @@
-"""Trains deep sine and ReLU networks on a generated graph: `python -m bifurdgl.train.demo`."""
+"""Solves a generated minesweeper board at several depths: `python -m bifurdgl.train.demo`."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 
-from ..datasets import contextual_block_model
+from ..checks import check_int
+from ..datasets import minesweeper
+from . import board_picture
+from .general_recipes import relaxation
+from .metrics import auc
 from .progress import progress_bar
-from .recipe import diffusion, ginibre, relu_gcn, run
+from .recipe import relu_gcn
+from .runs import run
 from .splits import choose_split
 from .task import Task
+
+SIDE = 72
+EPOCHS = 300
+DEPTHS = (4, 16, 64)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bifurdgl.train.demo", description=__doc__)
-    parser.add_argument("--layers", type=int, default=64)
-    parser.add_argument("--epochs", type=int, default=300)
+    add = parser.add_argument
+    add("--side", type=int, default=SIDE, help="cells along the board (default: %(default)s)")
+    add("--epochs", type=int, default=EPOCHS, help="default: %(default)s")
+    add("--layers", type=int, nargs="+", default=DEPTHS, help="default: %(default)s")
+    add("--seed", type=int, default=0, help="of the board, the split and the weights")
+    add("--picture", type=Path, default=Path("results/minesweeper.png"), help="a PNG file")
     arguments = parser.parse_args(argv)
-    layers, epochs = arguments.layers, arguments.epochs
+    side, epochs, seed = arguments.side, arguments.epochs, arguments.seed
     try:
-        recipes = {
-            "critical sine, our recipe": diffusion(layers, epochs=epochs),
-            "critical sine, the paper's": ginibre(layers, epochs=epochs),
-            "ReLU GCN, standard (Glorot)": relu_gcn(layers, he=False, epochs=epochs),
-            "ReLU GCN, He initialisation": relu_gcn(layers, epochs=epochs),
-        }
-    except ValueError as error:
+        recipes = [relaxation(layers, epochs=epochs) for layers in sorted(arguments.layers)]
+        board = minesweeper(check_int("--side", side, 8), side, seed=check_int("--seed", seed))
+        arguments.picture.parent.mkdir(parents=True, exist_ok=True)
+    except (ValueError, OSError) as error:
         parser.error(str(error))
+    deepest = recipes[-1]
+    plain = relu_gcn(deepest.layers, hidden=deepest.hidden, epochs=epochs)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    dataset = contextual_block_model()
-    split = choose_split(dataset, "random", 0)
-    print(f"{dataset.statement}\n")
-    print(f"{f'{layers} layers, on {device}':<30}test accuracy  epochs  seconds  layers/s")
-    for name, recipe in recipes.items():
-        task = Task.from_dataset(dataset, recipe.scaling, device)
-        with progress_bar(name, epochs) as progress:
-            result = run(recipe, task, split, 0, progress)
-        rate = layers * result.epochs / result.seconds
+    task = Task.from_dataset(board, deepest.scaling, device, "auc")
+    split = choose_split(board, "file", seed)
+    print(f"Minesweeper on {side} x {side} cells. Half of them show how many neighbours are mines.")
+    print(
+        "A network learns from half of the cells, and is tested on a quarter. Guessing scores 50%."
+    )
+    print(f"\n{f'Network, on {device}':<24}layers  test AUC  epochs  seconds", flush=True)
+    results = []
+    for recipe in (*recipes, plain):
+        name = "ReLU GCN" if recipe is plain else f"{recipe.activation} relaxation"
+        with progress_bar(f"{name}, {recipe.layers} layers", epochs) as progress:
+            results.append(result := run(recipe, task, split, seed, progress))
         print(
-            f"{name:<30}{result.test_accuracy:>13.1%}{result.epochs:>8}"
-            f"{result.seconds:>9.1f}{rate:>10,.0f}",
+            f"{name:<24}{recipe.layers:>6}{result.test_score:>10.1%}{result.epochs:>8}"
+            f"{result.seconds:>9.1f}",
             flush=True,
         )
         if result.ending == "interrupted":
             return 130
-    print("\nAll four run on the fused kernels. Layers/s counts forward and backward as one layer,")
-    print("over the whole run: the optimiser and validation are included.")
-    print("The paper's filter is P(A) = A, whose high powers erase a graph that mixes this fast.")
+
+    with torch.no_grad():
+        logits = results[-2].model(task.graph, task.features, all_layers=True).cpu()
+    labels = task.labels.cpu()
+    frames = [
+        board_picture.Frame(
+            f"layer {layer}",
+            f"AUC {auc(logits[layer - 1, split.test], labels[split.test]):.1%}",
+            logits[layer - 1].softmax(1)[:, 1].reshape(side, side).numpy(),
+        )
+        for layer in np.unique(np.geomspace(1, deepest.layers, 4).round().astype(int))
+    ]
+    frames.append(board_picture.Frame("the mines", "", labels.reshape(side, side).numpy()))
+    print(f"\nWhere the {deepest.layers}-layer network sees mines, in a corner of the board:\n")
+    print(board_picture.as_text(frames))
+    board_picture.save(frames, arguments.picture)
+    print(f"\nThe whole board is in {arguments.picture}.")
     return 0
 
 

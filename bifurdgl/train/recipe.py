@@ -1,20 +1,18 @@
-"""Recipes: a model, its initialisation and its optimiser's settings, and one run of a recipe."""
+"""Recipes: a model, its initialisation and its optimiser's settings."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
-
-from ..checks import check_int, check_number
-from ..datasets import Split
-from ..init import critical_
-from ..nn import PolyGNN
-from .loop import Progress, Result, fit
+from ..checks import check_choice, check_int, check_number
+from .loop import Schedule
 from .task import Task
 
+FILTER_STARTS = ("share", "angle", "uniform")
+# The fields that PolyGNN takes under the same name.
+_MODEL_FIELDS = """order activation input_layer input_bias share_filter learn_filter bias skip norm
+signal_scale dropout input_dropout head_dropout keep step channel_filter feature_norm field"""
 # Past this, backward recomputes the activations instead of keeping them.
 _MAX_SAVED_BYTES = 3 * 2**30
 
@@ -23,8 +21,32 @@ _MAX_SAVED_BYTES = 3 * 2**30
 class Recipe:
     """Every setting of a run. The defaults are the paper's shallow classifier, Poly(A)-pl.
 
-    The filter starts at (1 − `neighbour_share`) + `neighbour_share` · A. `lr` and `weight_decay`
-    are the first layer's and the head's; the stack's weights and the filters have their own.
+    The fields that are not listed below are arguments of `bifurdgl.nn.PolyGNN`.
+
+    Attributes:
+        filter_start: with "share", every filter starts at (1 − s) + s · A, for s =
+            `neighbour_share`. With "uniform" each filter draws its own s from 0 to 1, and with
+            "angle" it starts at cos a + sin a · A for a random angle a.
+        gain: the weights start as this multiple of an orthogonal matrix. If it is None,
+            `critical_` sets them, with `delta` and the scheme `init`.
+        scaling: what `Task.from_dataset` should do to the features.
+        frozen: leaves the stack's weights, biases, filters and norms as they start.
+        lr, weight_decay: of the first layer and the head.
+        stack_lr, filter_lr, stack_weight_decay: of the stack's parameters, and of the filters. A
+            rate that is None comes from `bifurdgl.parameter_groups`, which is given `lr`,
+            `stack_scale` and `filter_scale`.
+        field_scale: the field's matrix learns at this multiple of `lr`.
+        consistency: for classes, the weight of a second loss on all nodes, labelled or not. It
+            pulls a node's prediction under dropout towards a sharpened copy of its prediction at
+            the last validation.
+        averaging: if not 0, what is validated and kept is a moving average of the weights and
+            buffers, with this decay.
+        warmup: the learning rates rise in a straight line over this many epochs.
+        cosine_decay: whether they then fall along a cosine, to zero at `epochs`.
+        patience: a run stops after this many epochs without a better validation score or loss.
+
+    Example:
+        >>> recipe = train.RECIPES["relaxation"](layers=16, activation="relu", frozen=True)
     """
 
     layers: int = 2
@@ -46,43 +68,68 @@ class Recipe:
     input_dropout: float = 0.0
     head_dropout: float = 0.0
     lr: float = 1e-2
-    stack_lr: float = 1e-2
-    filter_lr: float = 1e-2
+    stack_lr: float | None = 1e-2
+    filter_lr: float | None = 1e-2
     weight_decay: float = 5e-4
     stack_weight_decay: float = 5e-4
     consistency: float = 0.0
     averaging: float = 0.0
     epochs: int = 1000
     patience: int = 100
+    keep: float = 0.0
+    step: float = 1.0
+    period: int | None = None
+    channel_filter: bool = False
+    feature_norm: str | None = None
+    field: bool = False
+    filter_start: str = "share"
+    gain: float | None = None
+    frozen: bool = False
+    input_bias: bool = False
+    stack_scale: float = 1.0
+    filter_scale: float = 1.0
+    field_scale: float = 1.0
+    warmup: int = 0
+    cosine_decay: bool = False
+    max_gradient_norm: float = 1.0
+    validate_every: int = 10
 
     def __post_init__(self) -> None:
-        for name, least in {
-            "layers": 1,
-            "hidden": 1,
-            "order": 0,
-            "epochs": 0,
-            "patience": 1,
-        }.items():
+        for name, least in {"layers": 1, "hidden": 1, "order": 0}.items():
             check_int(name, getattr(self, name), least)
-        for name in ("lr", "stack_lr", "filter_lr", "weight_decay", "stack_weight_decay"):
+        for name in ("lr", "weight_decay", "stack_weight_decay", "field_scale"):
             check_number(name, getattr(self, name), 0)
-        check_number("consistency", self.consistency, 0)
-        check_number("averaging", self.averaging, 0, 1)
+        for name in ("gain", "stack_lr", "filter_lr"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0)
+        if self.period is not None:
+            check_int("period", self.period, 1)
+        check_choice("filter_start", self.filter_start, FILTER_STARTS)
+        self.schedule  # noqa: B018 (making it checks its fields)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
+
+    def changed(self, **changes: Any) -> Recipe:
+        """A copy with `changes`. Giving `delta` or `init` hands the weights to `critical_`."""
+        implied = {"gain": None} if changes.keys() & {"delta", "init"} else {}
+        return replace(self, **(implied | changes))
 
     def model_arguments(self, task: Task) -> dict[str, Any]:
         """The arguments of PolyGNN."""
         share = self.neighbour_share if self.order else 0.0
         saved_bytes = 2 * 4 * self.layers * len(task.labels) * self.hidden
-        same = ("order", "activation", "input_layer", "share_filter", "learn_filter", "bias")
-        same_too = ("skip", "norm", "signal_scale", "dropout", "input_dropout", "head_dropout")
+        stacked = self.layers - (self.input_layer == "conv")
         return {
             "in_feats": task.features.shape[1],
             "hidden_feats": self.hidden,
             "num_classes": task.num_classes,
             "num_layers": self.layers,
+            "period": None if self.period is None else min(self.period, stacked),
             "checkpoint": saved_bytes > _MAX_SAVED_BYTES,
             "coeffs": [1 - share, share, *[0.0] * self.order][: self.order + 1],
-            **{name: value for name, value in asdict(self).items() if name in same + same_too},
+            **{name: getattr(self, name) for name in _MODEL_FIELDS.split()},
         }
 
 
@@ -92,6 +139,12 @@ def shallow(layers: int = 2, **changes: Any) -> Recipe:
     rates: dict[str, Any] = {"stack_lr": recipe.lr, "filter_lr": recipe.lr}
     rates["stack_weight_decay"] = recipe.weight_decay
     return replace(recipe, **(rates | changes))
+
+
+def graphless(layers: int = 1, **changes: Any) -> Recipe:
+    """A perceptron that sees each node's own features alone, as its filter has order 0."""
+    settings = {"order": 0, "learn_filter": False, "activation": "relu", "gain": 1.0}
+    return shallow(layers, **(settings | {"scaling": "standard", "epochs": 500} | changes))
 
 
 def ginibre(layers: int = 64, **changes: Any) -> Recipe:
@@ -151,56 +204,3 @@ def diffusion(layers: int = 64, *, labels_per_feature: float = 1.0, **changes: A
         epochs=500,
     )
     return replace(recipe, **changes)
-
-
-RECIPES: dict[str, Callable[..., Recipe]] = {
-    "diffusion": diffusion,
-    "ginibre": ginibre,
-    "shallow": shallow,
-}
-
-
-def recipe_for(make: Callable[..., Recipe], task: Task, split: Split, **changes: Any) -> Recipe:
-    """`make(**changes)`, with the defaults that depend on the data filled in."""
-    if make is diffusion:
-        changes["labels_per_feature"] = len(split.train) / task.features.shape[1]
-    return make(**changes)
-
-
-def run(
-    recipe: Recipe, task: Task, split: Split, seed: int, progress: Progress | None = None
-) -> Result:
-    """Builds, initialises and trains a PolyGNN. The caller's random state is left alone."""
-    device = task.labels.device
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        model = PolyGNN(**recipe.model_arguments(task)).to(device)
-        critical_(model, task.graph, delta=recipe.delta, scheme=recipe.init)
-        return fit(
-            model,
-            _parameter_groups(model, recipe),
-            task,
-            split,
-            epochs=recipe.epochs,
-            patience=recipe.patience,
-            consistency=recipe.consistency,
-            averaging=recipe.averaging,
-            progress=progress,
-        )
-
-
-def _parameter_groups(model: PolyGNN, recipe: Recipe) -> list[dict[str, Any]]:
-    outer, weights, filters = [], [], []
-    for name, parameter in model.named_parameters():
-        if name.endswith("coeffs"):
-            filters.append(parameter)
-        elif name.startswith("stack."):
-            weights.append(parameter)
-        else:
-            outer.append(parameter)
-    groups = [
-        {"params": outer, "lr": recipe.lr, "weight_decay": recipe.weight_decay},
-        {"params": weights, "lr": recipe.stack_lr, "weight_decay": recipe.stack_weight_decay},
-        {"params": filters, "lr": recipe.filter_lr, "weight_decay": recipe.stack_weight_decay},
-    ]
-    return [group for group in groups if group["params"]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..datasets import Dataset, Split
-from .task import class_labels
+from .objectives import targets_of
 
 SPLITS = ("random", "file", "geom")
 
@@ -21,8 +21,17 @@ def random_split(labels: np.ndarray, seed: int) -> Split:
 
 
 def choose_split(dataset: Dataset, kind: str, seed: int) -> Split:
-    """A random split, or of the file's own splits number `seed` modulo their count."""
-    labels = class_labels(dataset)
+    """Divides the labelled nodes into those that train, validate and test.
+
+    "random" draws 60/20/20 from `seed`. "file" and "geom" take a split that the file holds. If it
+    holds several, seed 0 takes the first, seed 1 the second, and so on round again.
+
+    Example:
+        >>> train_nodes, val_nodes, test_nodes = train.choose_split(dataset, "random", seed=0)
+    """
+    labels = targets_of(dataset)[1]
+    if labels.ndim == 2:
+        labels = np.where(np.isnan(labels).all(1), -1, 0)
     if kind == "random":
         split = random_split(labels, seed)
     elif stored := dataset.splits.get(kind):

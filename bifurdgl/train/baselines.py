@@ -1,0 +1,31 @@
+"""What a result has to beat: a constant guess, and a model that ignores the graph."""
+
+from __future__ import annotations
+
+from ..datasets import Split
+from .metrics import METRICS
+from .objectives import constant_guess
+from .task import Task
+
+TITLES = {"constant": "a constant guess", "graphless": "a model that ignores the graph"}
+
+
+def constant_score(task: Task, split: Split) -> float:
+    """The test score of giving every node the answer that suits the training nodes best."""
+    guess = constant_guess(task.kind, task.labels[split.train], task.num_classes)
+    metric = METRICS[task.metric_for(split)]
+    return metric.score(guess.expand(len(split.test), -1), task.labels[split.test])
+
+
+def warning(metric: str, score: float, baselines: dict[str, float]) -> str | None:
+    """A sentence on the baselines that `score` does not beat, if there are any."""
+    sign = METRICS[metric].sign
+    unbeaten = [name for name, other in baselines.items() if sign * score <= sign * other]
+    if len(unbeaten) > 1:
+        return "The model beats neither baseline, so its predictions are of little use."
+    if unbeaten == ["graphless"]:
+        return (
+            f"The model does not beat {TITLES['graphless']}. "
+            "Try another --recipe, or use that model with --recipe graphless."
+        )
+    return f"The model does not beat {TITLES['constant']}." if unbeaten else None

@@ -1,0 +1,147 @@
+"""One run of a recipe: the model is built, initialised and trained."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..datasets import Split
+from ..init import critical_
+from ..nn import PolyGNN
+from ..nn.poly import PolyModule
+from ..optim import parameter_groups
+from .general_recipes import normalised, relaxation
+from .loop import Progress, Result, Training
+from .objectives import mean_and_spread
+from .recipe import Recipe, diffusion, ginibre, graphless, shallow
+from .task import Task
+
+RECIPES: dict[str, Callable[..., Recipe]] = {
+    "diffusion": diffusion,
+    "relaxation": relaxation,
+    "normalised": normalised,
+    "shallow": shallow,
+    "ginibre": ginibre,
+    "graphless": graphless,
+}
+
+
+def recipe_for(make: Callable[..., Recipe], task: Task, split: Split, **changes: Any) -> Recipe:
+    """`make(**changes)`, with the defaults that depend on the data filled in.
+
+    Example:
+        >>> recipe = train.recipe_for(train.RECIPES["diffusion"], task, split, layers=16)
+    """
+    if make is diffusion:
+        changes["labels_per_feature"] = len(split.train) / task.features.shape[1]
+    return make(**changes)
+
+
+def run(
+    recipe: Recipe, task: Task, split: Split, seed: int, progress: Progress | None = None
+) -> Result:
+    """Builds, initialises and trains a PolyGNN. The caller's random state is left alone.
+
+    Example:
+        >>> recipe = train.RECIPES["relaxation"](layers=16)
+        >>> task = train.Task.from_dataset(dataset, recipe.scaling)
+        >>> result = train.run(recipe, task, train.choose_split(dataset, "random", 0), seed=0)
+    """
+    return Run(recipe, task, split, seed).finish(progress)
+
+
+class Run(Training):
+    """The training of a recipe's model. It has its own random state, so turns do not affect it."""
+
+    def __init__(self, recipe: Recipe, task: Task, split: Split, seed: int) -> None:
+        start, device = time.perf_counter(), task.labels.device
+        self.recipe, self._gpus = recipe, [device] if device.type == "cuda" else []
+        self._states = [
+            torch.Generator(d).manual_seed(seed).get_state() for d in ("cpu", *self._gpus)
+        ]
+        with self._own_random_state():
+            model = PolyGNN(**recipe.model_arguments(task)).to(device)
+            _initialise(model, recipe, task)
+            self._units = None
+            if task.kind == "regression":
+                self._units = _Units(model.head, *mean_and_spread(task.labels[split.train]))
+            super().__init__(model, _parameter_groups(model, recipe), task, split, recipe.schedule)
+        self.seconds = time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def _own_random_state(self) -> Iterator[None]:
+        with torch.random.fork_rng(devices=self._gpus):
+            torch.set_rng_state(self._states[0])
+            for gpu in self._gpus:
+                torch.cuda.set_rng_state(self._states[1], gpu)
+            yield
+            self._states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
+
+    def advance(self) -> None:
+        with self._own_random_state():
+            super().advance()
+
+    def finish(self, progress: Progress | None = None) -> Result:
+        result = super().finish(progress)
+        if self._units is not None:
+            self._units.fold_into_head()
+        return result
+
+
+class _Units:
+    """Lets a head learn standardised targets, while the model answers in the targets' own units."""
+
+    def __init__(self, head: nn.Linear, mean: Tensor, spread: Tensor) -> None:
+        self._head, self._mean, self._spread = head, mean, spread
+        self._hook = head.register_forward_hook(lambda _, __, outputs: outputs * spread + mean)
+
+    @torch.no_grad()
+    def fold_into_head(self) -> None:
+        self._hook.remove()
+        self._head.weight.mul_(self._spread[:, None])
+        self._head.bias.mul_(self._spread).add_(self._mean)
+
+
+@torch.no_grad()
+def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
+    layers = [module for module in model.modules() if isinstance(module, PolyModule)]
+    if recipe.filter_start != "share" and recipe.order:
+        for layer in layers:
+            # The terms of a filter lie along the last axis, or before an axis of channels.
+            terms = layer.coeffs.movedim(-2 if layer.channel_filter else -1, 0)
+            draw = torch.rand(terms.shape[1:])
+            if recipe.filter_start == "angle":
+                terms[0], terms[1] = (2 * math.pi * draw).cos(), (2 * math.pi * draw).sin()
+            else:
+                terms[0], terms[1] = 1 - draw, draw
+    if recipe.gain is None:
+        critical_(model, task.graph, delta=recipe.delta, scheme=recipe.init)
+    else:
+        for layer in layers:
+            layer.weight.mul_(recipe.gain)  # a new layer's weights are orthogonal
+    if recipe.frozen and model.stack is not None:
+        model.stack.requires_grad_(False)
+
+
+def _parameter_groups(model: PolyGNN, recipe: Recipe) -> list[dict[str, Any]]:
+    """The rates of `parameter_groups`, but for those that the recipe gives outright."""
+    scales = {"stack_scale": recipe.stack_scale, "filter_scale": recipe.filter_scale}
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for group in parameter_groups(model, recipe.lr, **scales):
+        for parameter in group["params"]:
+            rate, decay = None, recipe.weight_decay
+            if names[parameter].endswith("coeffs"):
+                rate, decay = recipe.filter_lr, recipe.stack_weight_decay
+            elif names[parameter].startswith("stack."):
+                rate, decay = recipe.stack_lr, recipe.stack_weight_decay
+            elif names[parameter].startswith("field."):
+                rate = recipe.lr * recipe.field_scale
+            groups.setdefault((group["lr"] if rate is None else rate, decay), []).append(parameter)
+    return [{"params": p, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]

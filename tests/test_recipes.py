@@ -1,0 +1,115 @@
+"""The recipes of the general layer, their schedule, and the board that they are shown on."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.ndimage import convolve
+
+from bifurdgl import datasets, train
+from bifurdgl.train import loop
+from bifurdgl.train.general_recipes import normalised, relaxation
+from bifurdgl.train.runs import Run, _parameter_groups
+
+BOARD = datasets.minesweeper(12, 15)
+TASK = train.Task.from_dataset(BOARD, "standard")
+SPLIT = train.choose_split(BOARD, "file", 0)
+
+
+def trained(recipe):
+    return train.run(recipe, TASK, SPLIT, 0)
+
+
+def test_a_board_shows_the_true_counts_on_half_of_its_cells():
+    ring = np.ones((3, 3), int)
+    ring[1, 1] = 0
+    counts = convolve(BOARD.labels.reshape(12, 15), ring, mode="constant").ravel()
+    shown = BOARD.features.toarray().argmax(1)
+    assert (BOARD.labels.sum(), (shown == 9).sum(), BOARD.features.sum()) == (36, 90, 180)
+    assert (shown == counts)[shown < 9].all()
+    assert (BOARD.adjacency @ BOARD.labels == counts + BOARD.labels).all()
+    assert [len(nodes) for nodes in SPLIT] == [90, 45, 45]
+    assert len({tuple(split.test) for split in BOARD.splits["file"]}) == 10
+    assert datasets.minesweeper(1, 3).adjacency.toarray().tolist() == [
+        [1, 1, 0],
+        [1, 1, 1],
+        [0, 1, 1],
+    ]
+    with pytest.raises(ValueError, match="mines must be"):
+        datasets.minesweeper(mines=2)
+
+
+def test_standard_scaling_gives_unit_variance_but_spares_word_counts():
+    spread = TASK.features.std(0, correction=0)
+    torch.testing.assert_close(spread, (spread > 0).float())
+    words = datasets.contextual_block_model(30, 60, 300, 3)
+    assert train.Task.from_dataset(words, "standard").scaling.kind == "rows"
+
+
+def test_the_weights_and_filters_start_as_the_recipes_say():
+    stack = trained(relaxation(6, hidden=16, period=2, gain=0.5, epochs=0)).model.stack
+    torch.testing.assert_close(stack.weight @ stack.weight.mT, torch.eye(16).expand(2, 16, 16) / 4)
+    torch.testing.assert_close(stack.coeffs.norm(dim=1), torch.ones(2, 16))
+    assert len(stack.coeffs.sign().mT.reshape(-1, 2).unique(dim=0)) == 4
+    stack = trained(normalised(3, hidden=16, epochs=0)).model.stack
+    torch.testing.assert_close(stack.coeffs.sum(1), torch.ones(3, 16))
+    assert stack.coeffs.min() >= 0 and len(stack.coeffs[:, 1].unique()) == 48
+    assert relaxation(delta=0.1).gain is None
+
+
+def test_each_part_gets_its_rate_unless_one_is_given():
+    def rates(**changes):
+        scales = {"lr": 1.0, "stack_scale": 2.0, "filter_scale": 3.0, "field_scale": 4.0}
+        recipe = relaxation(2, epochs=0, **scales, **changes)
+        model = trained(recipe).model
+        found = {p: g["lr"] for g in _parameter_groups(model, recipe) for p in g["params"]}
+        assert len(found) == len(list(model.parameters()))
+        parts = model.first.bias, model.stack.weight, model.stack.coeffs, model.field.weight
+        return [found[parameter] for parameter in parts]
+
+    assert rates() == [1, 2, 3, 4]
+    assert rates(stack_lr=0.5, filter_lr=0.0) == [1, 0.5, 0, 4]
+
+
+@pytest.mark.parametrize("make", [relaxation, normalised])
+def test_a_frozen_stack_stays_as_it_starts(make):
+    start, frozen, free = (
+        Run(make(3, hidden=8, epochs=10, frozen=frozen), TASK, SPLIT, 0)
+        for frozen in (False, True, False)
+    )
+    frozen.advance()
+    free.advance()
+    for name, before in start.model.named_parameters():
+        assert torch.equal(frozen.model.get_parameter(name), before) == name.startswith("stack.")
+        assert not torch.equal(free.model.get_parameter(name), before)
+
+
+def test_the_rates_change_in_place_and_outside_the_replayed_step(monkeypatch):
+    seen = []
+
+    def replay(step, device):
+        captured = step.__self__._optimizer.param_groups[0]["lr"]
+        return lambda: seen.append(float(captured))
+
+    monkeypatch.setattr(loop, "replay", replay)
+    trained(relaxation(2, lr=1.0, warmup=2, cosine_decay=True, epochs=6))
+    half = math.sqrt(0.5) / 2
+    assert seen == pytest.approx([0.5, 1, 1, 0.5 + half, 0.5, 0.5 - half])
+
+
+def test_the_first_step_has_the_size_of_the_warmed_up_rate():
+    run = Run(relaxation(2, lr=0.04, warmup=4, epochs=1), TASK, SPLIT, 0)
+    before = run.model.head.bias.detach().clone()
+    run.advance()
+    assert (run.model.head.bias - before).abs().tolist() == pytest.approx([0.01] * 2, rel=1e-3)
+
+
+def test_averaging_covers_batch_norms_statistics():
+    run = Run(normalised(2, hidden=8, averaging=0.75, epochs=1), TASK, SPLIT, 0)
+    run.advance()
+    average, latest = run._judged.stack, run.model.stack
+    assert latest.running_mean.abs().min() > 0
+    torch.testing.assert_close(average.running_mean, latest.running_mean / 4)
+    torch.testing.assert_close(average.running_var, 0.75 + latest.running_var / 4)
+    assert average.num_batches_tracked == 1
