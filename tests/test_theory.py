@@ -130,6 +130,43 @@ def test_potential_and_multiplier(activation):
         assert 1 - measured == pytest.approx(1 - branch.multiplier(coupling), rel=0.02)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"activation": lambda z: 2 * z.tanh(), "coeffs": (1, -1)}, {"activation": "fisher_tanh"}],
+)
+def test_the_state_under_a_weak_field(options):
+    branch = Branch(dynamics := Dynamics(GRAPH, **options))
+    field = 1e-5 * (torch.randn(100).double() + 9 * branch.vector)
+    couplings = [branch.coupling(mu) for mu in (-1, -0.5, -0.01, -1e-3, 0, 1e-3)]
+    start = torch.zeros(100)
+    states = theory.iterate(dynamics, couplings, start, field=field, tol=1e-7).fixed_points()
+    for coupling, state in zip(couplings, states.T, strict=True):
+        assert (branch.state(coupling, field) - state).norm() < 0.01 * state.norm()
+        amplitude = float(branch.vector @ state)
+        assert branch.amplitude(coupling, field) == pytest.approx(amplitude, rel=0.01)
+
+
+def test_the_response_is_linear_below_the_threshold_and_a_cube_root_at_it():
+    branch, field = Branch(dynamics := Dynamics(GRAPH)), -1e-5 * torch.rand(100)
+    weak, strong = (
+        theory.iterate(dynamics, [0.9, 1], field=h, tol=1e-7).fixed_points().T @ branch.vector
+        for h in (field, 8 * field)
+    )
+    assert (strong / weak).tolist() == pytest.approx([8, 2], rel=0.01)
+    assert branch.amplitude(1, field) == pytest.approx(float(weak[1]), rel=0.01)
+    assert branch.amplitude(1.01, 0 * field) == branch.amplitude(1.01)
+
+
+def test_fields_without_a_law():
+    branch = Branch(Dynamics(GRAPH, activation="fisher_tanh"))
+    with pytest.raises(AssumptionError, match="no fixed point near zero"):
+        branch.state(1, -1e-4 * torch.ones(100))
+    with pytest.raises(ValueError, match=r"field must have shape \(100\)"):
+        branch.state(1, torch.ones(3))
+    with pytest.raises(ValueError, match="field must be finite"):
+        theory.iterate(branch.dynamics, 1, field=torch.full((100,), torch.nan))
+
+
 def test_energy_is_linear_only_for_a_rough_mode():
     rough = figure3.sweep(Branch(Dynamics(GRAPH, (1, -1))), figure3.NEAR)
     assert rough.energy[0] == pytest.approx(rough.predicted_energy[0], rel=0.02)

@@ -4,6 +4,7 @@ from ..spectrum import ConvergenceError
 from .activation import AssumptionError, Expansion, expand_activation
 from .branch import Branch, RankOnePattern, rank_one_pattern
 from .dynamics import Dynamics, Threshold, dirichlet_energy, threshold
+from .gain import layer_gain
 from .kernel import RankOneKernel, ResolventKernel, measure_tangent_kernel, tangent_kernel
 from .orbits import (
     Orbits,
@@ -32,6 +33,7 @@ __all__ = [
     "expand_activation",
     "iterate",
     "iterate_matrix",
+    "layer_gain",
     "measure_multiplier",
     "measure_potential",
     "measure_tangent_kernel",

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..activations import Activation, as_function
 
@@ -34,21 +35,20 @@ def in_float64(activation: Activation, device: torch.device) -> Activation:
     return activation
 
 
-def expand_activation(activation: Activation) -> Expansion:
-    """α, φ″(0) and γ of a named activation or any entrywise callable, by autograd.
-
-    Example:
-        >>> expand_activation("tanh")
-        Expansion(offset=0.0, alpha=1.0, curvature=0.0, gamma=2.0, kind='pitchfork')
-    """
-    function = as_function(in_float64(activation, torch.device("cpu")))
+def _either_side(activation: Activation, distance: float) -> Tensor:
     channels = getattr(activation, "num_parameters", 1)  # PReLU may have a slope for each
+    sides = torch.tensor([[distance], [-distance]], dtype=torch.float64, device="cpu")
+    return sides.repeat(1, channels)
+
+
+def _derivatives(activation: Activation) -> tuple[list[float], list[float]]:
+    """φ and its first three derivatives, to the right of zero and to the left."""
+    function = as_function(in_float64(activation, torch.device("cpu")))
     with torch.inference_mode(False), torch.enable_grad():
         # Just either side of zero, since autograd's slope at a kink is a mere convention.
-        sides = torch.tensor([[1e-20], [-1e-20]], dtype=torch.float64, device="cpu")
-        z = sides.repeat(1, channels).requires_grad_()
+        z = _either_side(activation, 1e-20).requires_grad_()
         terms = [function(z.clone())]
-        if not isinstance(terms[0], torch.Tensor) or terms[0].shape != z.shape:
+        if not isinstance(terms[0], Tensor) or terms[0].shape != z.shape:
             raise TypeError(f"activation must map a tensor entry by entry, got {activation!r}")
         for _ in range(3):
             slope = None
@@ -59,6 +59,17 @@ def expand_activation(activation: Activation) -> Expansion:
     right, left = torch.stack(terms).detach().mean(2).T.tolist()
     if not all(map(math.isfinite, right + left)):
         raise AssumptionError(f"activation must be differentiable at 0, got {activation!r}")
+    return right, left
+
+
+def expand_activation(activation: Activation) -> Expansion:
+    """α, φ″(0) and γ of a named activation or any entrywise callable, by autograd.
+
+    Example:
+        >>> expand_activation("tanh")
+        Expansion(offset=0.0, alpha=1.0, curvature=0.0, gamma=2.0, kind='pitchfork')
+    """
+    right, left = _derivatives(activation)
     offset, alpha, curvature, third = (0.0 if abs(term) < _ZERO else term for term in right)
     if offset:
         kind = "shifted"
@@ -85,3 +96,37 @@ def slope_at_rest(expansion: Expansion) -> float:
     if not expansion.alpha:
         raise AssumptionError("the activation must have a slope at 0, got α = φ′(0) = 0")
     return expansion.alpha
+
+
+class Slopes(NamedTuple):
+    """What an activation does to a faint signal, and how it departs from that for a larger one."""
+
+    right: float
+    left: float
+    is_odd: bool  # so that its output has no mean
+    steepens: bool  # it passes a larger share of an ordinary signal than of a faint one
+
+    @property
+    def is_kinked(self) -> bool:
+        return abs(self.right - self.left) > _ZERO
+
+    @property
+    def mean(self) -> float:
+        """The slope that passes the same power of a signal of either sign: 1/√2 for ReLU."""
+        return math.hypot(self.right, self.left) / math.sqrt(2) if self.is_kinked else self.right
+
+    @property
+    def steepest(self) -> float:
+        return max(self.right, self.left) if self.right > 0 else self.mean
+
+    def times(self, z: Tensor) -> Tensor:
+        return torch.nn.functional.leaky_relu(z, self.left / self.right).mul_(self.right)
+
+
+def slopes_at_rest(activation: Activation) -> Slopes:
+    """Its slopes, given that zero is a fixed point which a coupling can destabilise."""
+    right, left = slope_at_rest(expand_activation(activation)), _derivatives(activation)[1][1]
+    function = as_function(in_float64(activation, torch.device("cpu")))
+    up, down = function(_either_side(activation, 1.0)).mean(1).tolist()
+    steepens = math.hypot(up, down) > 1.05 * math.hypot(right, left)
+    return Slopes(right, left, abs(up + down) <= _ZERO, steepens)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..checks import check_number, check_tensor
 from .activation import AssumptionError
 from .dynamics import Dynamics, threshold
+from .resolvent import resolvent
 
 _LEAST_GAP = 1e-5  # eigenvalues nearer than this, relative to their size, count as one
 
@@ -30,6 +31,9 @@ class Branch:
     Their amplitude solves μ a = c aᵖ: p = 3 and c = γ (wλ)³ Σuᵢ⁴ / 6 for a pitchfork (Theorem 3.2),
     p = 2 and c = −φ″(0) (wλ)² Σuᵢ³ / 2 for a transcritical bifurcation (Remark 3.3). The laws hold
     while μ is small beside the gap to the next eigenvalue.
+
+    Under a weak field h, the map is x ← φ(w P(A) x + h), and the amplitude solves
+    μ a + α ⟨u, h⟩ = c aᵖ.
 
     Raises:
         AssumptionError: naming the assumption that `dynamics` fails.
@@ -76,13 +80,31 @@ class Branch:
         term = expansion.gamma / 6 if self.power == 3 else -expansion.curvature / 2
         return term * (coupling * self.eigenvalue) ** self.power * self.moment
 
-    def amplitude(self, coupling: float) -> float:
-        """a = ⟨u, x⟩ at the stable fixed point: 0 up to the threshold. A pitchfork also has −a."""
+    def amplitude(self, coupling: float, field: Tensor | None = None) -> float:
+        """a = ⟨u, x⟩ at the stable fixed point: 0 up to the threshold. A pitchfork also has −a.
+
+        A weak `field` (N,) picks the sign, and rounds the corner off. Well below the threshold, a
+        is then α ⟨u, h⟩ / |μ|. At a pitchfork's threshold it is the cube root of α ⟨u, h⟩ / c.
+        """
         mu = self.mu(coupling)
+        if field is not None:
+            along = self.vector @ self.dynamics.checked_field(field)
+            if push := self.dynamics.expansion.alpha * float(along):
+                solve = _cubic_root if self.power == 3 else _quadratic_root
+                return solve(mu, self._saturation(coupling), push)
         if mu <= 0:
             return 0.0
         ratio = mu / self._saturation(coupling)
         return math.sqrt(ratio) if self.power == 3 else ratio
+
+    def state(self, coupling: float, field: Tensor | None = None) -> Tensor:
+        """The stable fixed point (N,): a · u, plus the other modes' linear response."""
+        pattern = self.amplitude(coupling, field) * self.vector
+        drive = 0.0 if field is None else self.dynamics.checked_field(field)
+        # They are pushed by the field, and by what the activation bends out of the pattern.
+        push = self.dynamics.step(pattern, coupling, drive) - pattern
+        gain = self.dynamics.expansion.alpha * coupling
+        return pattern + resolvent(self.dynamics, gain, push, self.vector)
 
     def potential(self, amplitude: Any, coupling: float) -> Any:
         """V(a) = −μ a²/2 + c aᵖ⁺¹/(p + 1), equation 14, for a number or an array of amplitudes."""
@@ -105,6 +127,27 @@ class Branch:
             return torch.zeros_like(self.vector)
         log_slope = ((1 + mu) / mu - self.power) / (coupling * (self.power - 1))
         return log_slope * self.amplitude(coupling) * self.vector
+
+
+def _cubic_root(mu: float, c: float, push: float) -> float:
+    """The root of μ a + push = c a³ on the side of the push."""
+    size = abs(push)
+    # From above, Newton's steps fall all the way to the root.
+    root = size / -mu if mu < 0 else math.sqrt(mu / c) + (size / c) ** (1 / 3)
+    while (closer := (2 * c * root**3 + size) / (3 * c * root**2 - mu)) < root:
+        root = closer
+    return math.copysign(root, push)
+
+
+def _quadratic_root(mu: float, c: float, push: float) -> float:
+    """The stable root of μ a + push = c a²."""
+    if (discriminant := mu * mu + 4 * c * push) < 0:
+        raise AssumptionError(
+            "the field must push towards the side on which the activation saturates, but it "
+            "pushes the other way, and leaves no fixed point near zero"
+        )
+    spread = math.sqrt(discriminant)
+    return (mu + spread) / (2 * c) if mu > 0 else 2 * push / (spread - mu)
 
 
 class RankOnePattern(NamedTuple):

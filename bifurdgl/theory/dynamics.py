@@ -72,6 +72,12 @@ class Dynamics:
             raise ValueError(f"{name} must have shape {expected}, got {tuple(state.shape)}")
         return state.detach().to(self.device, torch.float64)
 
+    def checked_field(self, field: Tensor) -> Tensor:
+        check_tensor("field", field, (self.nodes,))
+        if not field.isfinite().all():
+            raise ValueError("field must be finite, got NaN or infinity")
+        return self.checked("field", field)
+
     def filtered(self, state: Tensor) -> Tensor:
         """P(A) state."""
         coeffs, basis = self.filter

@@ -1,12 +1,10 @@
 """The tangent kernel on either side of the threshold (Corollary 4.1), never as an N × N matrix."""
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +14,9 @@ from .activation import AssumptionError
 from .branch import Branch
 from .dynamics import Dynamics, threshold
 from .orbits import iterate
+from .resolvent import resolvent
 
-_MAX_STEPS = 100_000
+_MAX_STEPS = 1_000_000
 
 
 class RankOneKernel(NamedTuple):
@@ -60,30 +59,7 @@ def tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | Resol
     if _mu(dynamics, coupling) > 0:
         return RankOneKernel(Branch(dynamics).sensitivity(coupling))
     gain = dynamics.expansion.alpha * coupling
-    return ResolventKernel(partial(_resolvent, dynamics, gain))
-
-
-def _resolvent(dynamics: Dynamics, gain: float, vectors: Tensor) -> Tensor:
-    """(I − gain · P(A))⁻¹ vectors, with the columns at unit length as one system.
-
-    SciPy does the products too: taking turns with torch, their threads would slow each other.
-    """
-    from scipy.sparse import linalg
-
-    vectors = dynamics.checked("vectors", vectors)
-    lengths, matrix = vectors.norm(dim=0).clamp(min=1e-300), dynamics.spectrum.in_scipy
-
-    def shifted(flat: np.ndarray) -> np.ndarray:
-        return flat - gain * dynamics.filter.times(matrix.dot, flat.reshape(vectors.shape)).ravel()
-
-    operator = linalg.LinearOperator((vectors.numel(),) * 2, shifted, dtype=float)
-    # SciPy renamed this argument in 1.12.
-    relative = "rtol" if "rtol" in inspect.signature(linalg.cg).parameters else "tol"
-    wanted = (vectors / lengths).cpu().numpy().ravel()
-    solution, failed = linalg.cg(operator, wanted, atol=0, maxiter=_MAX_STEPS, **{relative: 1e-12})
-    if failed:
-        raise ConvergenceError(f"conjugate gradients did not converge in {_MAX_STEPS:,} steps")
-    return torch.from_numpy(solution).view(vectors.shape).to(vectors) * lengths
+    return ResolventKernel(partial(resolvent, dynamics, gain))
 
 
 def measure_tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | ResolventKernel:
@@ -100,7 +76,7 @@ def measure_tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel
         )
         return RankOneKernel((upper - lower) / (2 * shift))
     steps = math.ceil(math.log(1e-9) / math.log(max(1 + mu, 1e-3)))
-    if steps > 10 * _MAX_STEPS:
+    if steps > _MAX_STEPS:
         raise ConvergenceError(f"μ must be further from 0 to settle in time, got {mu:.3g}")
 
     def response(vectors: Tensor) -> Tensor:

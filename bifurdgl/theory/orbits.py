@@ -37,22 +37,34 @@ class Orbits(NamedTuple):
         return self.state
 
 
-def _advance(dynamics: Dynamics, state: Tensor, weights: Tensor, steps: int) -> Tensor:
+def _advance(
+    dynamics: Dynamics, state: Tensor, weights: Tensor, steps: int, field: Tensor | None
+) -> Tensor:
     """`steps` layers on `state` (N, S, d), where run s has the weight matrix weights[s]."""
+    drive = None if field is None else field[:, None].repeat(1, state[0].numel())
     if fused_name(dynamics.activation) is None:
         # Such an activation may overflow at once, and 0 · ∞ would spread that to the other runs.
         for _ in range(steps):
             mixed = torch.einsum("nsi,sij->nsj", state, weights)
-            state = dynamics.step(mixed.flatten(1), 1.0).view(state.shape)
+            state = dynamics.step(mixed.flatten(1), 1.0, 0.0 if drive is None else drive).view(
+                state.shape
+            )
         return state
     weight, coeffs = torch.block_diag(*weights)[None], state.new_tensor([dynamics.filter.coeffs])
     settings = Settings(steps, dynamics.filter.basis, dynamics.activation)
-    matrix = dynamics.spectrum.matrix
-    return run_layers(matrix, Tensors(state.flatten(1), weight, coeffs), settings).view(state.shape)
+    tensors = Tensors(
+        state.flatten(1), weight, coeffs, field=None if drive is None else drive[None]
+    )
+    return run_layers(dynamics.spectrum.matrix, tensors, settings).view(state.shape)
 
 
 def _settle(
-    dynamics: Dynamics, start: Tensor, weights: Tensor, max_steps: int, tol: float
+    dynamics: Dynamics,
+    start: Tensor,
+    weights: Tensor,
+    max_steps: int,
+    tol: float,
+    field: Tensor | None = None,
 ) -> tuple[Tensor, list[str], list[int]]:
     def size(states: Tensor) -> Tensor:
         return torch.linalg.vector_norm(states, dim=(0, 2))
@@ -66,15 +78,15 @@ def _settle(
     gain = float(weights.abs().sum(1).max() * probe.norm())
     stride = max(3, min(_STEPS, int(200 / math.log10(max(gain, 2)))))
 
-    state, vanished = start.clone(), tol * size(start)
+    state, vanished = start.clone(), tol * size(start) * (field is None or not field.any())
     codes, steps = [0] * len(weights), [0] * len(weights)
     for group in torch.arange(len(weights), device=state.device).split(_COLUMNS):
         active, done = group, 0
         while len(active) and done + 3 <= max_steps:
             count, own = min(stride, max_steps - done), weights[active]
-            first = _advance(dynamics, state[:, active], own, count - 2)
-            second = _advance(dynamics, first, own, 1)
-            last = _advance(dynamics, second, own, 1)
+            first = _advance(dynamics, state[:, active], own, count - 2, field)
+            second = _advance(dynamics, first, own, 1, field)
+            last = _advance(dynamics, second, own, 1, field)
             length, move, done = size(last), size(last - second), done + count
             is_zero = length <= vanished[active]
             # A fixed point approached from alternate sides also nearly repeats after two steps.
@@ -103,20 +115,28 @@ def iterate(
     couplings: float | Sequence[float] | Tensor,
     start: Tensor | None = None,
     *,
+    field: Tensor | None = None,
     max_steps: int = 100_000,
     tol: float = 1e-10,
 ) -> Orbits:
-    """Iterate x ← φ(w P(A) x) for each coupling w, as the columns of one fused stack.
+    """Iterate x ← φ(w P(A) x + field) for each coupling w, as the columns of one fused stack.
 
     A run ends once a step, or two, moves it by less than `tol` of its length, which takes about
     10/|μ| steps, or once it has shrunk to `tol` of its start, and is then given as zero.
-    `start` is (N,) or (N, S), and by default small, random and seeded.
+    `start` is (N,) or (N, S), and by default small, random and seeded. `field` is (N,).
+
+    Example:
+        >>> orbits = iterate(Dynamics(graph), [0.9, 1.1])
+        >>> orbits.fixed_points().norm(dim=0)  # 0 below the threshold, and a pattern above it
     """
     values = torch.as_tensor(couplings, dtype=torch.float64).to(dynamics.device)
     if values.dim() > 1 or not values.numel() or not values.isfinite().all():
         raise ValueError(f"couplings must be one or more finite numbers, got {couplings}")
     first = _start(dynamics, start, values.numel()).unsqueeze(2)
-    state, outcomes, steps = _settle(dynamics, first, values.reshape(-1, 1, 1), max_steps, tol)
+    field = None if field is None else dynamics.checked_field(field)
+    state, outcomes, steps = _settle(
+        dynamics, first, values.reshape(-1, 1, 1), max_steps, tol, field
+    )
     return Orbits(state.squeeze(2), outcomes, steps)
 
 

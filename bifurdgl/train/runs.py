@@ -121,7 +121,10 @@ def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
             else:
                 terms[0], terms[1] = 1 - draw, draw
     if recipe.gain is None:
-        critical_(model, task.graph, delta=recipe.delta, scheme=recipe.init)
+        # Gaussian weights keep the paper's variance, which ignores the half that ReLU drops.
+        is_halved = recipe.init == "ginibre" and recipe.activation == "relu"
+        delta = (recipe.delta - 1) / 2 if is_halved else recipe.delta
+        critical_(model, task.graph, delta=delta, scheme=recipe.init)
     else:
         for layer in layers:
             layer.weight.mul_(recipe.gain)  # a new layer's weights are orthogonal
