@@ -49,6 +49,9 @@ class Device {
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
 
+  // From now on, each launch starts only when all before it are complete.
+  void stop_overlapping() { overlaps_ = false; }
+
   template <auto kernel, class... Arguments>
   void launch(Grid grid, const Arguments&... arguments) {
     if (grid.blocks == 0) return;
@@ -63,7 +66,7 @@ class Device {
     config.stream = static_cast<cudaStream_t>(call.stream);
     config.attrs = &early;
     // A call's first launch may not start early, as torch may still be writing its parameters.
-    config.numAttrs = prepare<kernel>() == Start::early && has_launched_;
+    config.numAttrs = prepare<kernel>() == Start::early && has_launched_ && overlaps_;
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
     has_launched_ = true;
   }
@@ -90,7 +93,7 @@ class Device {
   }
 
   int previous_ = 0;
-  bool has_launched_ = false;
+  bool has_launched_ = false, overlaps_ = true;
 };
 
 }  // namespace bifurdgl::cuda

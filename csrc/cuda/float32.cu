@@ -1,4 +1,4 @@
-#include "launcher.cuh"
+#include "entries.cuh"
 
 namespace bifurdgl::cuda {
 template const Backend& typed_backend<float>();

@@ -1,15 +1,12 @@
-// Turns each hop of a call into a launch.
+// Turns each hop of hop.h into a launch.
 #pragma once
 
 #include <utility>
 
-#include "../schedule.h"
-#include "backend.h"
 #include "backward.cuh"
 #include "device.cuh"
 #include "edges.cuh"
 #include "forward.cuh"
-#include "launcher.h"
 #include "segments.cuh"
 
 namespace bifurdgl::cuda {
@@ -18,6 +15,10 @@ namespace bifurdgl::cuda {
 inline void check_width(int64_t width) {
   if (width < 1 << 28) return;
   throw std::runtime_error("features are under 2^28 wide on CUDA, got " + std::to_string(width));
+}
+
+inline void check_numbering(const Nonlinearity& f) {
+  if (f.dropout.row_ids) throw std::runtime_error("row_ids must be absent on CUDA, got some");
 }
 
 inline const Tile* records_of(const Csr& matrix) {
@@ -56,7 +57,7 @@ template <class T, class Hop, class Body>
 void with_variant(const Hop& hop, Body body) {
   const int64_t width = greatest(hop.sum.width, hop.out_width);
   check_width(width);
-  if (hop.f.dropout.row_ids) throw std::runtime_error("row_ids must be absent on CUDA, got some");
+  check_numbering(hop.f);
   with_packing(is_packed(hop), [&](auto packed) {
     if (!hop.weight && width > 8 * pack_size<T>) return body(WidthTag<sliced>{}, packed);
     if (!hop.weight) return body(WidthTag<narrow>{}, packed);
@@ -70,11 +71,17 @@ void with_variant(const Hop& hop, Body body) {
   });
 }
 
-// Scratch is the segments' sums and three sets of gradient parts, which hops take in turn.
+// Scratch is the segments' sums and three sets of gradient parts, which hops take in turn. The
+// general layer adds its norms' statistics, and matrices that last for one hop.
 struct ScratchSize {
-  int64_t segments = 0, parts = 0;  // counts of numbers
+  int64_t segments = 0, parts = 0, statistics = 0, temporary = 0;  // counts of numbers
+  int64_t temporaries = 0;
 
-  int64_t total() const { return segments + 3 * parts; }
+  int64_t statistics_start() const { return segments + 3 * parts; }
+  int64_t temporary_start(int64_t i) const {
+    return statistics_start() + statistics + i * temporary;
+  }
+  int64_t total() const { return temporary_start(temporaries); }
 };
 
 // Runs hops in order. Without a device it only measures the scratch that they need.
@@ -111,8 +118,7 @@ class Launcher {
       if (!device_) return;
       const int operands = BackwardSteps<T, width, packed>::operands;
       device_->launch<backward_kernel<T, width, packed>>(grid<width>(plan, operands), hop, plan,
-                                                         own, older_.spread_over(plan.blocks));
-      older_ = std::exchange(newer_, own);
+                                                         own, take_earlier(own, plan.blocks));
     });
   }
 
@@ -128,16 +134,42 @@ class Launcher {
     });
   }
 
+  // Completes every gradient so far.
   void finish() {
-    const Reductions<R> older = older_.spread_over(workers_), newer = newer_.spread_over(workers_);
+    if (!device_) return;
+    const Reductions<R> older = take_earlier({}, workers_), newer = take_earlier({}, workers_);
     const Grid grid{least(greatest(older.slices, newer.slices), workers_), reducing_threads,
                     reducing_threads * sizeof(Wide<R>)};
     device_->launch<reduce_kernel<R>>(grid, older, newer);
   }
 
- private:
+ protected:
   static int64_t padded(int64_t count) { return ceil_div(count, 32) * 32; }
 
+  // A function that reserves room for one gradient after another in the next set of parts.
+  auto next_parts() {
+    const int64_t start = size_.segments + turn_++ % 3 * size_.parts;
+    return [this, start, used = int64_t(0)](R* out, int count, int rows, int stride, int64_t height,
+                                            int64_t width) mutable -> Reduction<R> {
+      if (!out) return {};
+      R* parts = scratch_ ? scratch_ + start + used : nullptr;
+      used += padded(int64_t(count) * rows * stride);
+      size_.parts = greatest(size_.parts, used);
+      return {parts, out, count, rows * stride, stride, int(height), int(width)};
+    };
+  }
+
+  // The gradients that a launch of `blocks` blocks must finish, as it leaves its `own` in parts.
+  Reductions<R> take_earlier(const Reductions<R>& own, int blocks) {
+    return std::exchange(older_, std::exchange(newer_, own)).spread_over(blocks);
+  }
+
+  const int workers_;
+  Device* const device_ = nullptr;
+  R* const scratch_ = nullptr;
+  ScratchSize size_;
+
+ private:
   template <int Width>
   static Grid grid(const Plan<R>& plan, int operands) {
     const Team team = Shape<T, Width>::team(plan.lanes);
@@ -190,72 +222,24 @@ class Launcher {
 
   template <int Width>
   Reductions<R> reserve_parts(const BackwardHop<T>& hop, const Plan<R>& plan) {
-    const int64_t start = size_.segments + turn_++ % 3 * size_.parts;
-    int64_t used = 0;
-    const auto reserve = [&](R* out, int count, int rows, int stride, int64_t height,
-                             int64_t width) -> Reduction<R> {
-      if (!out) return {};
-      R* parts = scratch_ ? scratch_ + start + used : nullptr;
-      used += padded(int64_t(count) * rows * stride);
-      return {parts, out, count, rows * stride, stride, int(height), int(width)};
-    };
+    auto reserve = next_parts();
     const int warps = Shape<T, Width>::team(plan.lanes).warps();
     const int columns = plan.blocks / plan.row_blocks * plan.lanes * pack_size<T>;
     const auto dot = [&](R* out) {
       return reserve(out, plan.blocks * warps, 1, pack_size<R>, 1, 1);
     };
-    const Reductions<R> reductions{{
+    return {{
         reserve(hop.weight_grad, plan.blocks, Width, Width, hop.out_width, hop.sum.width),
         reserve(hop.bias_grad, plan.row_blocks * warps, 1, columns, 1, hop.sum.width),
         dot(hop.coeff_grad),
         dot(hop.carried_grad[0]),
         dot(hop.carried_grad[1]),
     }};
-    size_.parts = greatest(size_.parts, used);
-    return reductions;
   }
 
-  const int workers_;
-  Device* const device_ = nullptr;
-  R* const scratch_ = nullptr;
-  ScratchSize size_;
   int64_t turn_ = 0;
-  Reductions<R> older_, newer_;  // the gradients of the last two backward hops, still in parts
+  Reductions<R> older_,
+      newer_;  // the gradients of the last two launches that left any, still in parts
 };
-
-template <class T, class Call>
-struct Hops {
-  static ScratchSize measure(const Call& call, int workers) {
-    Launcher<T> launcher(workers);
-    schedule<T>(call, launcher);
-    return launcher.size();
-  }
-  static int64_t scratch_bytes(const Call& call, int workers) {
-    return measure(call, workers).total() * sizeof(Real<T>);
-  }
-  static void run(const Call& call, const Launch& launch) {
-    Device device(launch);
-    Launcher<T> launcher(device, measure(call, launch.workers));
-    schedule<T>(call, launcher);
-    launcher.finish();
-  }
-  static constexpr Entry<Call> entry{scratch_bytes, run};
-};
-
-template <class T>
-const Backend& typed_backend() {
-  static constexpr Backend backend{Hops<T, HopCall>::entry, Hops<T, EdgeDotCall>::entry,
-                                   Hops<T, ForwardCall>::entry, Hops<T, BackwardCall>::entry};
-  return backend;
-}
-
-// The widest weight that a device's shared memory has room for, whatever the graph.
-template <class T>
-int typed_fused_width(const Limits& limits) {
-  const auto fits = [&](Team team) {
-    return Layout<T>(team, 2, limits.tile_entries / batch_size).bytes() <= limits.shared_bytes;
-  };
-  return fits(Shape<T, widest<T>>::team()) ? widest<T> : fits(Shape<T, 64>::team()) ? 64 : 0;
-}
 
 }  // namespace bifurdgl::cuda

@@ -180,6 +180,17 @@ struct Place {
     return numbers;
   }
 
+  BIFURDGL_DEVICE void store_parameter(Real<T>* matrix, const Wide<T>& numbers) const {
+    if constexpr (packed) {
+      if (count > 0) *reinterpret_cast<Wide<T>*>(matrix + offset) = numbers;
+    } else {
+#pragma unroll
+      for (int i = 0; i < pack_size<T>; ++i) {
+        if (i < count) matrix[offset + i] = numbers[i];
+      }
+    }
+  }
+
   template <Use use = Use::normal>
   BIFURDGL_DEVICE void store(T* matrix, const Wide<T>& numbers) const {
     if (count <= 0) return;

@@ -1,6 +1,7 @@
 // The part of CUDA that csrc/cuda uses, for a host compiler. runtime.cpp runs the kernels.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <functional>
@@ -124,6 +125,8 @@ Value __shfl_xor_sync(unsigned mask, Value value, int distance, const char* file
 }
 
 inline float __fdividef(float x, float y) { return x / y; }
+inline float rsqrt(float x) { return 1 / std::sqrt(x); }
+inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

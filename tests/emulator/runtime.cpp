@@ -71,6 +71,8 @@ std::mt19937 random_order;
 int64_t launches = 0, early_launches = 0, products = 0;
 // Whether this launch, and the one before, admits the next before it waits.
 bool hurries = false, previous_hurried = false;
+// A kernel that never waits is not written for overlap, and the next may read its results at once.
+bool is_early = false, may_be_overlapped = true;
 
 [[noreturn]] void fault(const char* what, Site site = {"", 0}) {
   std::fprintf(stderr, "emulator: %s (block %u, %s:%d)\n", what, blockIdx.x, site.file, site.line);
@@ -94,7 +96,10 @@ void fibre_main() {
   for (;;) {
     fibres[threadIdx.x].has_awaited = false;
     (*kernel_body)();
-    if (!fibres[threadIdx.x].has_awaited) fault("a thread did not wait for the previous launch");
+    if (!fibres[threadIdx.x].has_awaited) {
+      if (is_early) fault("a thread did not wait for the previous launch");
+      may_be_overlapped = false;
+    }
     if (!fibres[threadIdx.x].copies.empty()) fault("a thread ended with copies under way");
     wait(State::done, {"", 0});
   }
@@ -250,6 +255,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
   const int allowed = shared_allowed.try_emplace({current_device, kernel}, 48 * 1024).first->second;
   if (shared > size_t(allowed)) return cudaErrorInvalidValue;
 
+  is_early = config.numAttrs;
+  if (is_early && !may_be_overlapped) fault("a launch overlaps a kernel that must end first");
+  may_be_overlapped = true;
   ++launches;
   early_launches += config.numAttrs;
   previous_hurried = hurries && config.numAttrs;
