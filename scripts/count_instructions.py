@@ -12,10 +12,15 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent.parent / "csrc" / "cuda" / "float32.cu"
 # A thread's share of one TF32 product of 16 x 8 x 8, three of which make a float32 one.
 MULTIPLY_ADDS_PER_HMMA = 16 * 8 * 8 / 32 / 3
+ROW_KERNELS = "mix", "update", "filter", "return", "batch_norm"
 
 
 def run(*command: str | Path) -> str:
     return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+
+
+def named(sections: list[str], name: str) -> str:
+    return next(section for section in sections if name in section.split("\n")[0])
 
 
 def straight_runs(function: str) -> Iterator[list[str]]:
@@ -33,6 +38,19 @@ def straight_runs(function: str) -> Iterator[list[str]]:
             opcodes = []
 
 
+def print_row_kernels(functions: list[str], log: str) -> None:
+    print("\n| Row kernel | Instructions | 16-byte loads | Registers | Spilled bytes |")
+    print("|---|--:|--:|--:|--:|")
+    for kernel in ROW_KERNELS:
+        name = f"{kernel}_kernelIfLb1E"
+        code = named(functions, name)
+        report = named(log.split("Compiling entry function"), name)
+        counts = sum(map(len, straight_runs(code))), len(re.findall(r"LDG\S*\.128", code))
+        registers = re.findall(r"Used (\d+) registers", report)[0]
+        spilled = re.findall(r"(\d+) bytes spill stores", report)[0]
+        print(f"| {kernel} | {counts[0]} | {counts[1]} | {registers} | {spilled} |")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "float32.cubin")
@@ -42,7 +60,7 @@ def main() -> None:
     print("| Forward kernel | Loop | Instructions | Multiply-adds | Ratio |\n|---|---|--:|--:|--:|")
     for width in (64, 128):
         name = f"forward_kernelIfLi{width}ELb1E"
-        runs = list(straight_runs(next(f for f in functions if name in f.split("\n")[0])))
+        runs = list(straight_runs(named(functions, name)))
         gather = min((r for r in runs if r.count("LDG") >= 8 and r.count("FFMA") >= 32), key=len)
         product = max(runs, key=lambda r: r.count("HMMA"))
         for loop, opcodes, work in [
@@ -52,6 +70,7 @@ def main() -> None:
             print(
                 f"| width {width} | {loop} | {len(opcodes)} | {work} | {len(opcodes) / work:.2f} |"
             )
+    print_row_kernels(functions, log)
     spills = [int(count) for count in re.findall(r"(\d+) bytes spill stores", log)]
     count = sum(map(bool, spills))
     print(
