@@ -179,14 +179,17 @@ def gpu(data: Path | None) -> list[Cell]:
     molecules = replace(cora, graph="molecules:512")
     # At 16 layers every rival's activations fit on a 40 GB card, and launches no longer count.
     million = replace(cora, graph="powerlaw:1000000:19", layers=16, replayed=False)
+    steps = [replace(cell, replayed=True, budget=cora.budget) for cell in general_steps(data)]
     return [
         *(replace(c, replayed=replayed) for c in (cora, pubmed) for replayed in (True, False)),
+        *steps,
         *(million, replace(million, width=128), replace(million, dtype="bfloat16")),
         *(replace(cell, dtype="bfloat16") for cell in (cora, pubmed)),
         *(molecules, replace(molecules, replayed=False)),
         *(replace(cora, order=3), replace(cora, mode="infer")),
         replace(cora, graph=graphs.resolve("photo", data), order=2),
         replace(million, graph="mesh:1000000"),
+        *(replace(cell, replayed=False) for cell in steps),
     ]
 
 

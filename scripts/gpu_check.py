@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 FORMAT_VERSION = 1
 SANITIZER_SECONDS = 60
 # Small cases that between them reach every kernel.
+SANITIZED_FILES = "tests/test_cuda.py", "tests/test_cuda_general.py"
 SANITIZED_TESTS = "hubs or odd_address or tf32 or row_kernels"
 
 
@@ -40,7 +41,7 @@ def stages(out: Path, rehearsal: bool, cells: str = "") -> dict[str, Stage]:
     def sanitized(tool: str) -> Stage:
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
         sanitizer += ["--kernel-name", "kns=bifurdgl"]
-        command = [*pytest, "tests/test_cuda.py", "tests/test_cuda_general.py", "-k", SANITIZED_TESTS]
+        command = [*pytest, *SANITIZED_FILES, "-k", SANITIZED_TESTS]
         # Within one of torch's cached blocks, a stray access would go unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return Stage(command if rehearsal else sanitizer + command, SANITIZER_SECONDS, uncached)
