@@ -9,7 +9,7 @@
 
 namespace bifurdgl::cpu {
 
-extern const Backend baseline, avx2, avx512;
+extern const Backend baseline, avx2, avx512, avx512bf16;
 
 // The backends that this processor can run, by name, the fastest last.
 inline std::vector<std::pair<std::string, const Backend*>> supported_backends() {
@@ -22,6 +22,10 @@ inline std::vector<std::pair<std::string, const Backend*>> supported_backends() 
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     backends.emplace_back("avx512", &avx512);
+    // On Intel's processors the instruction for pairs is slower than the two that it replaces.
+    if (__builtin_cpu_supports("avx512bf16")) {
+      backends.emplace(backends.end() - !__builtin_cpu_is("amd"), "avx512bf16", &avx512bf16);
+    }
   }
 #endif
   return backends;

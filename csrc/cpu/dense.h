@@ -52,7 +52,7 @@ struct Prefetcher {
   }
 };
 
-template <int rows, int vectors, class R>
+template <bool by_pairs, int rows, int vectors, class R>
 BIFURDGL_INLINE void multiply_block(const Left<R>& left, const Right<R>& right, int64_t depth,
                                     const Result<R>& result, int64_t row, int last_lanes,
                                     Prefetcher& prefetcher) {
@@ -67,7 +67,14 @@ BIFURDGL_INLINE void multiply_block(const Left<R>& left, const Right<R>& right, 
 #pragma GCC unroll 6
     for (int i = 0; i < rows; ++i) {
 #pragma GCC unroll 4
-      for (int j = 0; j < vectors; ++j) sum[i][j] += a[i * left.row_stride] * line[j];
+      for (int j = 0; j < vectors; ++j) {
+        if constexpr (by_pairs) {
+          const Words pair = Words{} + load_raw<uint32_t>(a + i * left.row_stride, Whole{});
+          sum[i][j] = add_pair_products(sum[i][j], pair, bit_cast<Words>(line[j]));
+        } else {
+          sum[i][j] += a[i * left.row_stride] * line[j];
+        }
+      }
     }
   }
 #pragma GCC unroll 6
@@ -86,25 +93,27 @@ BIFURDGL_INLINE void multiply_block(const Left<R>& left, const Right<R>& right, 
   }
 }
 
-template <int vectors, class R>
+template <bool by_pairs, int vectors, class R>
 __attribute__((noinline)) void multiply_panel(const Left<R> left, const Right<R> right,
                                               int64_t rows, int64_t depth, const Result<R> result,
                                               int last_lanes, Prefetcher& shared) {
   Prefetcher prefetcher = shared;
   int64_t row = 0;
   for (; row + block_rows <= rows; row += block_rows) {
-    multiply_block<block_rows, vectors>(left, right, depth, result, row, last_lanes, prefetcher);
+    multiply_block<by_pairs, block_rows, vectors>(left, right, depth, result, row, last_lanes,
+                                                  prefetcher);
   }
   if (row < rows) {
     with_count<block_rows - 1>(rows - row, [&](auto rest) BIFURDGL_LAMBDA {
-      multiply_block<rest, vectors>(left, right, depth, result, row, last_lanes, prefetcher);
+      multiply_block<by_pairs, rest, vectors>(left, right, depth, result, row, last_lanes,
+                                              prefetcher);
     });
   }
   shared = prefetcher;
 }
 
 // result (rows, columns) from left (rows, depth) and right (depth, columns)
-template <class R>
+template <bool by_pairs, class R>
 void multiply(Left<R> left, Right<R> right, int64_t rows, int64_t depth, int64_t columns,
               Result<R> result, Upcoming upcoming) {
   const int64_t steps = divide_up(columns, panel_width<R>) * divide_up(rows, block_rows) * depth;
@@ -120,8 +129,8 @@ void multiply(Left<R> left, Right<R> right, int64_t rows, int64_t depth, int64_t
                            result.factor ? result.factor + at : nullptr};
       with_count<block_vectors>(divide_up(rest, lanes<R>), [&](auto vectors) {
         const int last_lanes = std::min<int64_t>(lanes<R>, rest - (vectors - 1) * lanes<R>);
-        multiply_panel<vectors>(left, panel, std::min(band_rows, rows - row), depth, part,
-                                last_lanes, prefetcher);
+        multiply_panel<by_pairs, vectors>(left, panel, std::min(band_rows, rows - row), depth, part,
+                                          last_lanes, prefetcher);
       });
       panel.data += panel.panel_stride;
     }

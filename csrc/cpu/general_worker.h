@@ -55,7 +55,7 @@ class GeneralWorker : public Worker<T> {
   using R = Real<T>;
   using Base = Worker<T>;
   using Layout = GeneralLayout<R>;
-  using Base::team, Base::tile, Base::second_tile, Base::slope_tile;
+  using Base::team, Base::tile, Base::second_tile, Base::slope_tile, Base::multiplier;
 
  public:
   using Base::operator();
@@ -104,7 +104,8 @@ class GeneralWorker : public Worker<T> {
     const bool mixes =
         !Base::is_copy(sum) || hop.mix.by_channel || hop.mix.bias || hop.mix.field || hop.mix.pre;
     Right<R> weight{};
-    if (hop.weight) weight = pack<false>(hop.weight, width, width, this->packed);
+    if (hop.weight)
+      weight = Base::Dense::template weight<false>(hop.weight, width, width, this->packed);
     invert_deviations(hop.update.moments, width);
     const Range mine = this->share(sum, hop.weight ? width : 0);
     this->for_each_tile(sum, mine, nullptr, [&](int64_t row, int64_t rows) {
@@ -129,9 +130,10 @@ class GeneralWorker : public Worker<T> {
     const bool needs_dx = hop.pre || hop.state_grad;
     Right<R> weight{}, transposed{};
     if (filter.weight && needs_v)
-      weight = pack<false>(filter.weight, in_width, width, this->packed);
+      weight = Base::Dense::template weight<false>(filter.weight, in_width, width, this->packed);
     if (filter.weight && needs_dx) {
-      transposed = pack<true>(filter.weight, width, in_width, second_packed);
+      transposed =
+          Base::Dense::template weight<true>(filter.weight, width, in_width, second_packed);
     }
     R* const weight_grad = this->gradients(team.thread, width).weight;
     if (filter.weight_grad) std::fill_n(weight_grad, in_width * width, 0);
@@ -156,19 +158,19 @@ class GeneralWorker : public Worker<T> {
         const R* const x = reads_input ? widened(filter.input, input, second_tile) : second_tile;
         const R* const v = filter.weight ? product : x;
         if (filter.weight && needs_v) {
-          multiply<R>({x, in_width, 1}, weight, rows, in_width, width, {product, width},
-                      next_of(hop.carried, hop.grads.out, {row - rows, rows, width}));
+          multiplier.project(x, weight, rows, in_width, width, {product, width},
+                             next_of(hop.carried, hop.grads.out, {row - rows, rows, width}));
         }
         if (filter.projected) write_tile(v, nullptr, rows * width, here.in(filter.projected));
         filter_tile(filter, here, v, tile, dots);
         if (filter.weight_grad) {
           const T* const saved = filter.input ? filter.input : hop.update.previous;
-          multiply<R>({x, 1, in_width}, {tile, width, panel_width<R>}, in_width, rows, width,
-                      {weight_grad, width, true}, next_of(hop.pre, saved, input));
+          multiplier.add_outer(x, tile, rows, in_width, width, weight_grad,
+                               next_of(hop.pre, saved, input));
         }
         if (filter.weight && needs_dx) {
-          multiply<R>({tile, width, 1}, transposed, rows, width, in_width, {product, in_width},
-                      next_of(filter.first, hop.carried, here));
+          multiplier.project(tile, transposed, rows, width, in_width, {product, in_width},
+                             next_of(filter.first, hop.carried, here));
         }
         dx = filter.weight ? product : tile;
       }

@@ -1,5 +1,6 @@
 // The CPU backend, compiled once per instruction set by a file that defines BIFURDGL_VECTOR_BYTES
-// and BIFURDGL_BACKEND, and BIFURDGL_TARGET unless it is the baseline.
+// and BIFURDGL_BACKEND, and BIFURDGL_TARGET unless it is the baseline. One that multiplies pairs of
+// bfloat16 also defines BIFURDGL_PAIRS_FOR, as the backend that takes all other calls.
 //
 // Whatever the linker may merge between those files is included before the target changes, and
 // all that follows has internal linkage, so no wide instruction can leak into the baseline.
@@ -71,10 +72,19 @@ Shape shape_of(const Call& call) {
   }
 }
 
+template <class Body>
+auto with_storage(Dtype dtype, Body body) {
+  if constexpr (multiplies_pairs) {
+    return body(BFloat16{});
+  } else {
+    return with_dtype(dtype, body);
+  }
+}
+
 template <class Call>
 int64_t scratch_bytes(const Call& call, int workers) {
   const Shape shape = shape_of(call);
-  return shape.threads(workers) * with_dtype(shape.dtype, [&](auto storage) -> int64_t {
+  return shape.threads(workers) * with_storage(shape.dtype, [&](auto storage) -> int64_t {
            using T = decltype(storage);
            return (shape.layout<T>().size() + shape.general_layout<T>().size()) * sizeof(Real<T>);
          });
@@ -85,7 +95,7 @@ template <class Call>
 void run(const Call& call, const Launch& launch) {
   const Shape shape = shape_of(call);
   Interruption interruption(launch.interrupted);
-  with_dtype(shape.dtype, [&](auto storage) {
+  with_storage(shape.dtype, [&](auto storage) {
     using T = decltype(storage);
     in_parallel(shape.threads(launch.workers), [&](Team team) {
       // Only products let a signal fade, so a call without any keeps even the smallest numbers.
@@ -97,12 +107,31 @@ void run(const Call& call, const Launch& launch) {
 }
 
 template <class Call>
-constexpr Entry<Call> entry{scratch_bytes<Call>, run<Call>};
+constexpr Entry<Call> own_entry{scratch_bytes<Call>, run<Call>};
+
+#ifdef BIFURDGL_PAIRS_FOR
+template <class Call, Entry<Call> Backend::* member>
+const Entry<Call>& chosen(const Call& call) {
+  const Shape shape = shape_of(call);
+  const bool has_pairs = shape.dtype == Dtype::bfloat16 && shape.has_weight;
+  return has_pairs ? own_entry<Call> : BIFURDGL_PAIRS_FOR.*member;
+}
+template <class Call, Entry<Call> Backend::* member>
+constexpr Entry<Call> entry{
+    [](const Call& call, int workers) {
+      return chosen<Call, member>(call).scratch_bytes(call, workers);
+    },
+    [](const Call& call, const Launch& launch) { chosen<Call, member>(call).run(call, launch); }};
+#else
+template <class Call, Entry<Call> Backend::*>
+constexpr Entry<Call> entry = own_entry<Call>;
+#endif
 
 }  // namespace
 
-const Backend BIFURDGL_BACKEND{entry<HopCall>, entry<EdgeDotCall>, entry<ForwardCall>,
-                               entry<BackwardCall>};
+const Backend BIFURDGL_BACKEND{
+    entry<HopCall, &Backend::hop>, entry<EdgeDotCall, &Backend::edge_dot>,
+    entry<ForwardCall, &Backend::forward>, entry<BackwardCall, &Backend::backward>};
 
 }  // namespace bifurdgl::cpu
 

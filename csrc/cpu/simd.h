@@ -8,6 +8,11 @@ namespace bifurdgl::cpu {
 namespace {
 
 constexpr int vector_bytes = BIFURDGL_VECTOR_BYTES;
+#ifdef BIFURDGL_PAIRS_FOR
+constexpr bool multiplies_pairs = true;
+#else
+constexpr bool multiplies_pairs = false;
+#endif
 
 template <class Element, int count>
 struct VectorOf {
@@ -179,11 +184,24 @@ BIFURDGL_INLINE Shorts to_float16(Vec<float> v) {
 }
 #endif
 
+// `add_pair_products` reads each lane of a and b as two bfloat16, and adds both products to `sum`.
+#if defined(BIFURDGL_PAIRS_FOR) && BIFURDGL_VECTOR_BYTES == 64
+BIFURDGL_INLINE Shorts to_bfloat16(Vec<float> v) { return bit_cast<Shorts>(_mm512_cvtneps_pbh(v)); }
+BIFURDGL_INLINE Vec<float> add_pair_products(Vec<float> sum, Words a, Words b) {
+  return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
+}
+#else
 BIFURDGL_INLINE Shorts to_bfloat16(Vec<float> v) {
   const Words bits = bit_cast<Words>(v);
   const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return __builtin_convertvector(v == v ? nearest_even : Words{} + 0x7fc0, Shorts);
 }
+// Only the tests' build runs this, to check the pairs' logic on any processor.
+BIFURDGL_INLINE Vec<float> add_pair_products(Vec<float> sum, Words a, Words b) {
+  sum += bit_cast<Vec<float>>(a & 0xffff0000) * bit_cast<Vec<float>>(b & 0xffff0000);
+  return sum + bit_cast<Vec<float>>(a << 16) * bit_cast<Vec<float>>(b << 16);
+}
+#endif
 
 template <class T, class Part = Whole>
 BIFURDGL_INLINE Vec<Real<T>> load(const T* from, Part part = {}) {

@@ -1,9 +1,9 @@
 // One thread's share of each hop, a tile of rows at a time.
 #pragma once
 
-#include "dense.h"
 #include "elementwise.h"
 #include "gather.h"
+#include "multiplier.h"
 
 namespace bifurdgl::cpu {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 template <class R>
 struct ScratchLayout {
   static constexpr int64_t line = 64 / sizeof(R);
-  static constexpr int tiles = 5;
+  static constexpr int tiles = 5 + Multiplier<R, multiplies_pairs>::tiles;
   int64_t tile_rows, tile, packed, gradients;
 
   ScratchLayout(int64_t rows, int64_t in_width, int64_t width, bool has_weight) {
@@ -37,6 +37,8 @@ class Worker {
   static constexpr bool stored_as_computed = std::is_same_v<T, R>;
 
  public:
+  using Dense = Multiplier<R, multiplies_pairs>;
+
   Worker(Team team, Interruption& interruption, const ScratchLayout<R>& layout, void* scratch)
       : team(team),
         interruption(interruption),
@@ -47,7 +49,8 @@ class Worker {
         slope_tile(second_tile + layout.tile),
         bias_tile(slope_tile + layout.tile),
         positions(reinterpret_cast<uint32_t*>(bias_tile + layout.tile)),
-        packed(bias_tile + 2 * layout.tile) {}
+        packed(tile + layout.tiles * layout.tile),
+        multiplier{bias_tile + 2 * layout.tile, packed - layout.tile} {}
 
   // `next` takes each tile of the result at once. It gathers nothing, and only it may have a bias.
   void operator()(const ForwardHop<T>& hop, const ForwardHop<T>* next = nullptr) {
@@ -55,7 +58,7 @@ class Worker {
     const int64_t width = hop.sum.width, out_width = hop.out_width;
     const Range mine = share(hop.sum, hop.weight ? out_width : 0);
     Right<R> weight{};
-    if (hop.weight) weight = pack<false>(hop.weight, width, out_width, packed);
+    if (hop.weight) weight = Dense::template weight<false>(hop.weight, width, out_width, packed);
     if (const ForwardHop<T>& last = next ? *next : hop; last.bias) {
       for (int64_t row = 0; row < tile_rows(mine); ++row) {
         write_tile(last.bias, nullptr, last.sum.width, bias_tile + row * last.sum.width);
@@ -99,7 +102,7 @@ class Worker {
     if (hop.only_sums()) return (*this)(hop.as_forward());
     const Range mine = share(hop.sum, out_width * (projects + (hop.weight_grad != nullptr)));
     Right<R> weight{};
-    if (projects) weight = pack<true>(hop.weight, width, out_width, packed);
+    if (projects) weight = Dense::template weight<true>(hop.weight, width, out_width, packed);
     const T* aligned = hop.carried[0].data ? hop.carried[0].data : hop.sum.added[0].data;
     if (before) aligned = before->sum.added[0].data;
     const Gradients own = gradients(team.thread, width);
@@ -127,10 +130,9 @@ class Worker {
         });
       }
       if (hop.weight_grad) {
-        multiply<R>({x, 1, out_width}, {tile, width, panel_width<R>}, out_width, rows, width,
-                    {own.weight, width, true},
-                    upcoming(hop.input, out_width, before ? before->input : hop.projected, width,
-                             row + rows));
+        multiplier.add_outer(x, tile, rows, out_width, width, own.weight,
+                             upcoming(hop.input, out_width, before ? before->input : hop.projected,
+                                      width, row + rows));
       }
       if (projects) {
         project(tile, weight, rows, width, out_width, linear ? nullptr : slope_tile, out,
@@ -233,8 +235,7 @@ class Worker {
   void project(const R* x, Right<R> weight, int64_t rows, int64_t width, int64_t out_width,
                const R* factor, T* out, Upcoming next) const {
     R* result = stored_as_computed ? reinterpret_cast<R*>(out) : second_tile;
-    multiply<R>({x, width, 1}, weight, rows, width, out_width, {result, out_width, false, factor},
-                next);
+    multiplier.project(x, weight, rows, width, out_width, {result, out_width, false, factor}, next);
     if (!stored_as_computed) write_tile(result, nullptr, rows * out_width, out);
   }
 
@@ -293,6 +294,7 @@ class Worker {
   R* const bias_tile;
   uint32_t* const positions;
   R* const packed;
+  const Dense multiplier;
   int turn = 0;
   int64_t hops = 0;
 };

@@ -2,5 +2,5 @@
 #include "cpu/backend.h"
 
 namespace bifurdgl::cpu {
-const Backend baseline{}, avx2{}, avx512{};
+const Backend baseline{}, avx2{}, avx512{}, avx512bf16{};
 }
