@@ -1,5 +1,7 @@
 """A build of the CPU kernels whose barriers can be removed one at a time.
 
+It also multiplies bfloat16 in pairs, with a stand-in for the instruction of AVX512-BF16.
+
 As a program, it runs the tests of threads on that build, away from the other tests' memory.
 """
 
@@ -14,7 +16,9 @@ from functools import partial
 HOPS = ["ForwardHop", "BackwardHop"]
 BARRIER = "finish_hop();"
 SWITCH = 'extern "C" {\n__attribute__((visibility("default"))) int removed_barrier = 0;\n}\n'
-OTHER_SETS = "namespace bifurdgl::cpu {\nconst Backend avx2{}, avx512{};\n}\n"
+OTHER_SETS = "namespace bifurdgl::cpu {\nconst Backend avx512{}, avx512bf16{};\n}\n"
+# Every processor runs the backend named "baseline", so the portable kernels take another name.
+PORTABLE = '#define BIFURDGL_BACKEND {}\n#define BIFURDGL_VECTOR_BYTES 16\n#include "kernels.h"\n'
 
 
 def with_switches(worker):
@@ -33,13 +37,17 @@ def build():
     sources = CACHE / "unsynchronised"
     shutil.rmtree(sources, ignore_errors=True)
     shutil.copytree(ROOT / "csrc", sources)
-    worker, baseline = sources / "cpu" / "worker.h", sources / "cpu" / "baseline.cpp"
+    worker, plain, pairs = (sources / "cpu" / n for n in ("worker.h", "plain.cpp", "pairs.cpp"))
     worker.write_text(with_switches(worker.read_text(encoding="utf-8")), encoding="utf-8")
-    baseline.write_text(SWITCH + baseline.read_text(encoding="utf-8") + OTHER_SETS, "utf-8")
+    plain.write_text(SWITCH + PORTABLE.format("avx2") + OTHER_SETS, "utf-8")
+    pairs_for = "#define BIFURDGL_PAIRS_FOR avx2\nconstexpr int removed_barrier = 0;\n"
+    pairs.write_text(pairs_for + PORTABLE.format("baseline"), "utf-8")
     flags = ["-Og", "-fopenmp", "-w"]
     flags += ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     with ThreadPoolExecutor(2) as pool:
-        objects = pool.map(partial(compile_file, flags=flags), [baseline, sources / "bindings.cpp"])
+        objects = pool.map(
+            partial(compile_file, flags=flags), [plain, pairs, sources / "bindings.cpp"]
+        )
     return cached(".so", [CXX, "-shared", "-fopenmp", *objects], [])
 
 

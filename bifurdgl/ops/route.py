@@ -125,7 +125,7 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
 def is_for_blas(feat: Tensor, in_width: int, width: int) -> bool:
     """Without AVX-512, torch's product wins on a weight far beyond the cache."""
     is_large = feat.dtype.itemsize > 2 and min(in_width, width) >= 512
-    return is_large and native.instruction_set != "avx512"
+    return is_large and not native.instruction_set.startswith("avx512")
 
 
 def aggregates_first(
