@@ -1,14 +1,21 @@
 """Each prediction against its measured counterpart."""
 
+import contextlib
+import copy
+import doctest
+import io
+import math
+
 import networkx as nx
 import pytest
 import torch
 from torch import nn
 
+import bifurdgl
 from benchmarks.paper import figure3, figure4, figures
 from bifurdgl import reference, theory
 from bifurdgl.init import critical_
-from bifurdgl.nn import PolyGNN, PolyStack
+from bifurdgl.nn import PolyConv, PolyGNN, PolyStack
 from bifurdgl.theory import AssumptionError, Branch, Dynamics
 
 GRAPH = figures.matrix_of(figures.FAMILIES["Barabási–Albert"]())
@@ -316,3 +323,130 @@ def test_depth_profile_of_dgl_layers(dgl):
     outputs = model.conv(graph, feat), model(graph, feat)
     assert profile.signal_norm == pytest.approx([x.norm().item() for x in outputs])
     assert profile.gradient_norm[-1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("feature_norm", [None, "layer", "batch"])
+@pytest.mark.parametrize("field_shape", [(100, 4), (5, 100, 4)])
+def test_depth_profile_of_a_general_stack(feature_norm, field_shape):
+    options = {"keep": 0.5, "step": 0.7, "period": 2, "channel_filter": True, "bias": True}
+    stack = PolyStack(4, 5, feature_norm=feature_norm, **options).double()
+    for parameter in stack.parameters():
+        nn.init.normal_(parameter)
+    nn.utils.parametrize.register_parametrization(stack, "weight", nn.Tanh())
+    feat, field = torch.randn(100, 4).double(), torch.randn(field_shape).double()
+    for is_fresh in (True, False):  # a BatchNorm that has seen a batch uses what it has learned
+        before = copy.deepcopy(stack.state_dict())
+        profile = theory.depth_profile(stack, GRAPH, feat, field=field, all_layers=not is_fresh)
+        torch.testing.assert_close(stack.state_dict(), before, rtol=0, atol=0)
+        states = stack.train(is_fresh)(GRAPH, feat, field=field, all_layers=True)
+        assert profile.signal_norm == pytest.approx(states.flatten(1).norm(dim=1).tolist())
+        assert profile.is_held
+
+
+class Network(nn.Module):
+    """Holds its graph, takes its features second, and returns a dictionary."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.states = form, []
+        self.convs = nn.ModuleList(PolyConv(4, 4, coeffs=(0, 0.3)) for _ in range(12))
+
+    def forward(self, scale, batch):
+        h, total, self.states = scale * batch["x"], torch.zeros(100, 4), []
+        for conv in self.convs:
+            if self.form == "plain":
+                h = conv(GRAPH, h)
+                total = total + h  # a sum that no layer is fed from
+            elif self.form == "in place":
+                h = h.clone()
+                h += conv(GRAPH, h.clone()).relu()
+            else:
+                h = conv(feat=nn.functional.layer_norm(h, (4,)), graph=GRAPH).tanh() / 2 + h
+            self.states.append(h)
+        return {"count": 3, "out": h + total if self.form == "plain" else h}
+
+
+@pytest.mark.parametrize("form", ["plain", "in place", "normalised"])
+def test_depth_profile_follows_the_residual_path(form):
+    model, batch = Network(form), {"x": torch.randn(100, 4)}
+    profile = theory.depth_profile(model, 2.0, batch=batch, loss=lambda out: out["out"].sum())
+    out = model(2.0, batch)["out"]
+    grads = torch.autograd.grad(out.sum(), model.states)
+    energies = [theory.dirichlet_energy(GRAPH, h).sum().item() for h in model.states]
+    assert profile.signal_norm == pytest.approx([h.norm().item() for h in model.states], rel=1e-5)
+    assert profile.gradient_norm == pytest.approx([g.norm().item() for g in grads], rel=1e-5)
+    assert profile.energy == pytest.approx(energies, rel=1e-5)
+    verdict = theory.depth_profile(model, 2.0, batch).verdict
+    assert verdict == ("dying" if form == "plain" else "healthy")
+
+
+@pytest.mark.parametrize(
+    ("options", "delta", "verdict", "words"),
+    [
+        ({}, -0.3, "dying", "still falling"),
+        ({"bias": True, "coeffs": (1, -1)}, -0.5, "dying", "reaches the last"),
+        ({"activation": "relu"}, 0.05, "collapsed", "smoothest mode"),
+        ({"activation": "relu", "norm": "right"}, 0.05, "collapsed", "smoothest mode"),
+        ({}, 5, "chaotic", "small change"),
+        ({"activation": "relu"}, 1, "chaotic", "signal grows"),
+        ({"activation": "relu"}, 1e3, "chaotic", "overflows"),
+        ({"coeffs": (1, -1)}, 0.05, "healthy", "last through"),
+        ({"keep": 1.0}, 0.05, "healthy", "last through"),
+    ],
+)
+def test_verdicts(options, delta, verdict, words, tmp_path):
+    stack = PolyStack(32, 64, **{"coeffs": (0, 1)} | options)
+    critical_(stack, GRAPH, delta)
+    if stack.bias is not None:
+        nn.init.normal_(stack.bias)
+    profile = theory.depth_profile(stack, GRAPH, torch.randn(100, 32))
+    *table, diagnosis, remedy = str(profile).splitlines()
+    assert profile.verdict == verdict
+    assert words in diagnosis
+    assert profile.remedy in remedy
+    assert [row.split()[0] for row in (table[1], table[-1])] == ["PolyStack[0]", "PolyStack[63]"]
+    if words == "overflows":
+        assert len(profile.plot(tmp_path / "plot.png").axes[0].lines) == 3
+        assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_field_keeps_a_subcritical_stack_healthy():
+    model = PolyGNN(4, 8, 2, 64, input_layer="linear", keep=0.5, step=0.5, period=2, field=True)
+    critical_(model, GRAPH, -0.5)
+    profile = theory.depth_profile(model, GRAPH, torch.randn(100, 4))
+    assert profile.gradient_norm[0] < 1e-4 * profile.gradient_norm[-1]
+    assert profile.verdict == "healthy"
+
+
+def test_depth_profile_of_blocks_and_of_a_users_own_layers(dgl):
+    class Mean(nn.Module):
+        def forward(self, feat, graph):
+            return dgl.ops.copy_u_mean(graph, feat), "more"
+
+    class Model(nn.ModuleList):
+        def forward(self, graph, block, feat):
+            return self[1](self[0](feat, graph)[0][block.srcdata[dgl.NID]], block)
+
+    graph, model = dgl.graph(GRAPH.nonzero()), Model([Mean(), Mean()])
+    inputs = graph, dgl.to_block(graph.in_subgraph([0, 1]), [0, 1]), torch.randn(100, 3)
+    with pytest.raises(ValueError, match="layer_types"):
+        theory.depth_profile(model, *inputs)
+    profile = theory.depth_profile(model, *inputs, layer_types=Mean)
+    assert [math.isnan(energy) for energy in profile.energy] == [False, True]
+    assert profile.signal_norm[1] == pytest.approx(model(*inputs)[0].norm().item())
+
+
+def test_every_public_name_has_an_example_that_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    public = {name: getattr(theory, name) for name in theory.__all__ if name != "ConvergenceError"}
+    public |= {name: getattr(bifurdgl.init, name) for name in ("critical_", "Report", "Setting")}
+    given = {"torch": torch, "bifurdgl": bifurdgl, "graph": GRAPH, "feat": torch.randn(100, 4)}
+    given |= {"dynamics": Dynamics(GRAPH), "branch": Branch(Dynamics(GRAPH))}
+    given |= {"stack": PolyStack(4, 3), "model": PolyGNN(4, 4, 2, 3), "weight": torch.eye(1) * 1.01}
+    for name, item in public.items():
+        examples, names = doctest.DocTestParser().get_examples(item.__doc__), public | given
+        assert examples, name
+        for example in examples:
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                exec(compile(example.source, name, "single"), names)
+            assert example.want in ("", printed.getvalue()), name

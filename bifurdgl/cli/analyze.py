@@ -1,4 +1,4 @@
-"""`bifurdgl analyze`: where a graph bifurcates, and into which pattern."""
+"""`bifurdgl analyze`: where a graph bifurcates, into which pattern, and what its labels need."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from .. import activations, datasets, theory
 from ..checks import check_int
 from ..ops.normalize import NORMS
+from . import analyze_labels
 from .device import parse_device
 from .outputs import check_outputs, output_path
 
@@ -65,6 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
     dynamics = theory.Dynamics(dataset.adjacency, arguments.coeffs, arguments.activation, **options)
     onset = theory.threshold(dynamics)
     summary = _summarize(dataset, dynamics, onset, arguments)
+    if dataset.labels is not None or dataset.targets is not None:
+        summary |= analyze_labels.summarize(dataset, device) or {}
     print(json.dumps(summary) if arguments.json else _describe(summary), flush=True)
     if arguments.plot:
         analyze_plot.draw(dataset, dynamics, onset, arguments)
@@ -119,7 +122,7 @@ def _describe(summary: dict[str, Any]) -> str:
         meaning += f", by a {kind} bifurcation"
     shape = f"spread over about {summary['mode_spread']:,.0f} nodes"
     if summary["mode_frequency"] is not None:
-        shape += f", at frequency {summary['mode_frequency']:.4g} of A"
+        shape += f", where A's eigenvalue is {summary['mode_frequency']:.4g}"
     lines = {
         "components": f"{summary['components']:,}",
         "eigenvalue of P(A)": f"{eigenvalue} (tolerance {summary['tol']:g})",
@@ -128,4 +131,6 @@ def _describe(summary: dict[str, Any]) -> str:
         "critical variance": f"{summary['critical_variance']:.6g} at width {summary['hidden']}",
         "instability": f"{instability}: {meaning}",
     }
+    if "suggested_recipe" in summary:
+        lines |= analyze_labels.describe(summary)
     return "\n".join([summary["read"], *(f"{name:20}{text}" for name, text in lines.items())])

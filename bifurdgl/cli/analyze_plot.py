@@ -134,12 +134,5 @@ def _draw_profile(axis: Any, dynamics: theory.Dynamics, arguments: argparse.Name
     critical_(stack.to(dynamics.device), graph, generator=generator)
     feat = random_like((dynamics.nodes, arguments.hidden), dynamics.device, seed=4).float()
     profile = theory.depth_profile(stack, graph, feat)
-    curves = {
-        "Dirichlet energy": profile.energy,
-        "signal norm": profile.signal_norm,
-        "gradient norm": profile.gradient_norm,
-    }
-    for name, values in curves.items():
-        axis.plot(range(1, len(values) + 1), values, ".-", markersize=3, label=name)
-    axis.set(xlabel="layer", yscale="log", title="Depth profile at δ = 0.05, random features")
-    axis.legend()
+    profile.plot(axis=axis)
+    axis.set_title(f"Random features at δ = 0.05: {profile.verdict}")

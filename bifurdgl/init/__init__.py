@@ -25,7 +25,7 @@ class Setting(NamedTuple):
     """How a module's weights were set. `radius` and `gain` have one value for each matrix.
 
     Example:
-        >>> critical_(stack, graph).set["PolyStack"].gain[0]
+        >>> round(critical_(stack, graph).set["PolyStack"].gain[0], 4)
         1.0247
     """
 
@@ -87,8 +87,8 @@ def critical_(
         edge_weight: what the layers will be called with; for several graphs, a list.
 
     Example:
-        >>> print(critical_(model, graph))
-        set stack: orthogonal, gain 1.025
+        >>> print(critical_(stack, graph))
+        set PolyStack: orthogonal, gain 1.025
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")

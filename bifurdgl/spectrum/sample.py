@@ -5,7 +5,8 @@ from collections import deque
 import numpy as np
 from torch import Tensor
 
-from .filter import Filter, random_like, vector_product
+from ..ops.hop import hop
+from .filter import Filter, random_like
 from .mode import Spectrum
 
 _DENSE_NODES = 400
@@ -15,10 +16,10 @@ _DIRECTED_STEPS = 64  # each keeps a vector
 
 def _projection(spectrum: Spectrum, start: Tensor, steps: int) -> np.ndarray:
     """A on the Krylov space of `start`, by Arnoldi. Two vectors are enough for a symmetric A."""
-    product, projected = vector_product(spectrum.matrix), np.zeros((steps + 1, steps))
-    basis = deque([start / start.norm()], 2 if spectrum.is_symmetric else None)
+    projected = np.zeros((steps + 1, steps))
+    basis = deque([start.flatten() / start.norm()], 2 if spectrum.is_symmetric else None)
     for step in range(steps):
-        image = product(basis[-1])
+        image = hop(spectrum.matrix, basis[-1].view(spectrum.nodes, -1)).flatten()
         for row, vector in enumerate(basis, step + 1 - len(basis)):
             projected[row, step] = overlap = float(vector.dot(image))
             image.sub_(vector, alpha=overlap)
@@ -32,7 +33,8 @@ def _projection(spectrum: Spectrum, start: Tensor, steps: int) -> np.ndarray:
 def energy_shares(spectrum: Spectrum, signal: Tensor, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Points of a symmetric A's spectrum, and the share of ‖signal‖² that lies about each.
 
-    This is Gauss's quadrature, so it is exact for any filter of an order below `steps`.
+    `signal` is (N,) or (N, columns). This is Gauss's quadrature, so it is exact for any
+    filter of an order below `steps`.
     """
     points, vectors = np.linalg.eigh(_projection(spectrum, signal, steps))
     return points, vectors[0] ** 2

@@ -13,11 +13,23 @@ _ZERO = 1e-10
 
 
 class AssumptionError(ValueError):
-    """A theorem does not apply here. The message says which of its assumptions fails."""
+    """A theorem does not apply here. The message says which of its assumptions fails.
+
+    Example:
+        >>> try:
+        ...     Branch(Dynamics(graph, activation="relu"))
+        ... except AssumptionError as error:
+        ...     print(error)
+    """
 
 
 class Expansion(NamedTuple):
-    """φ(z) ≈ offset + alpha · z + curvature · z²/2 − gamma · z³/6, from the right of zero."""
+    """φ(z) ≈ offset + alpha · z + curvature · z²/2 − gamma · z³/6, from the right of zero.
+
+    Example:
+        >>> expand_activation("sin").kind
+        'pitchfork'
+    """
 
     offset: float  # φ(0)
     alpha: float  # φ′(0)

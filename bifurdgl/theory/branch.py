@@ -151,7 +151,12 @@ def _quadratic_root(mu: float, c: float, push: float) -> float:
 
 
 class RankOnePattern(NamedTuple):
-    """X = amplitude · node_vector feature_vectorᵀ; both vectors have unit length."""
+    """X = amplitude · node_vector feature_vectorᵀ; both vectors have unit length.
+
+    Example:
+        >>> pattern = rank_one_pattern(branch, weight)
+        >>> pattern.state()  # (N, d)
+    """
 
     amplitude: float
     node_vector: Tensor
@@ -167,6 +172,10 @@ def rank_one_pattern(branch: Branch, weight: Tensor) -> RankOnePattern:
 
     The features follow W's left eigenvector v. Where the paper has Σvⱼ⁴, which holds for a
     symmetric W, the amplitude takes Σ rⱼ vⱼ³ / ⟨r, v⟩, with the right eigenvector r.
+
+    Example:
+        >>> weight = torch.diag(torch.tensor([1.01, 0.5]))
+        >>> rank_one_pattern(Branch(Dynamics(graph)), weight).amplitude
     """
     matrix = checked_weight(weight).cpu()
     values, vectors = torch.linalg.eig(matrix.T)

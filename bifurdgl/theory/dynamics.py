@@ -23,6 +23,9 @@ def dirichlet_energy(graph: Graph, feat: Tensor, edge_weight: Tensor | None = No
     """xᵀ(I − A)x in float64 for each column x of `feat` (N, ...), with A normalised on both sides.
 
     Sum the result for the energy of a feature matrix.
+
+    Example:
+        >>> dirichlet_energy(graph, feat).sum() / feat.square().sum()  # near 0 if smooth
     """
     check_tensor("feat", feat)
     feat = feat.double()
@@ -108,7 +111,13 @@ class Dynamics:
 
 
 class Threshold(NamedTuple):
-    """Where zero loses stability as w grows, and to what."""
+    """Where zero loses stability as w grows, and to what.
+
+    Example:
+        >>> onset = threshold(Dynamics(graph))
+        >>> onset.instability, onset.variance(width=64)
+        ('steady', 0.015625)
+    """
 
     coupling: float  # 1 / |α λ|
     mode: Mode
@@ -123,7 +132,12 @@ class Threshold(NamedTuple):
 
 
 def threshold(dynamics: Dynamics) -> Threshold:
-    """The critical coupling w = 1 / (|α| ρ(P(A))) of Theorem 3.2, which holds on any graph."""
+    """The critical coupling w = 1 / (|α| ρ(P(A))) of Theorem 3.2, which holds on any graph.
+
+    Example:
+        >>> threshold(Dynamics(graph, coeffs=(0, 2))).coupling
+        0.5
+    """
     alpha, mode = slope_at_rest(dynamics.expansion), dynamics.mode
     if not mode.value:
         raise AssumptionError(

@@ -183,7 +183,7 @@ def layer_gain(
         graph: one graph, or a list or a loader of graphs.
 
     Example:
-        >>> bifurdgl.init.critical_(stack, graph, delta=0.21)
+        >>> report = bifurdgl.init.critical_(stack, graph, delta=0.21)
         >>> round(layer_gain(stack, graph), 3)
         1.1
     """

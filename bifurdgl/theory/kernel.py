@@ -20,7 +20,11 @@ _MAX_STEPS = 1_000_000
 
 
 class RankOneKernel(NamedTuple):
-    """K = g gᵀ, with `factor` g = ∂x/∂w. `kernel @ v` takes (N,) or (N, S)."""
+    """K = g gᵀ, with `factor` g = ∂x/∂w. `kernel @ v` takes (N,) or (N, S).
+
+    Example:
+        >>> tangent_kernel(dynamics, 1.01).eigenvalue  # above the threshold
+    """
 
     factor: Tensor
 
@@ -36,6 +40,9 @@ class ResolventKernel(NamedTuple):
     """K = R², with `factor` v ↦ R v for R = (I − α w P(A))⁻¹. `kernel @ v` takes (N,) or (N, S).
 
     Below the threshold ∂x/∂w is 0, so this is the kernel of a bias on each node, over α².
+
+    Example:
+        >>> tangent_kernel(dynamics, 0.9) @ feat  # below the threshold
     """
 
     factor: Callable[[Tensor], Tensor]
@@ -55,7 +62,12 @@ def _mu(dynamics: Dynamics, coupling: float) -> float:
 
 
 def tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | ResolventKernel:
-    """The predicted kernel: rank one above the threshold, growing as 1/μ for a pitchfork."""
+    """The predicted kernel: rank one above the threshold, growing as 1/μ for a pitchfork.
+
+    Example:
+        >>> kernel = tangent_kernel(Dynamics(graph), coupling=1.01)
+        >>> kernel @ feat
+    """
     if _mu(dynamics, coupling) > 0:
         return RankOneKernel(Branch(dynamics).sensitivity(coupling))
     gain = dynamics.expansion.alpha * coupling
@@ -63,7 +75,11 @@ def tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | Resol
 
 
 def measure_tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel | ResolventKernel:
-    """The kernel from finite differences of iterated fixed points."""
+    """The kernel from finite differences of iterated fixed points.
+
+    Example:
+        >>> measure_tangent_kernel(Dynamics(graph), coupling=1.01) @ feat
+    """
     mu = _mu(dynamics, coupling)
     if mu > 0:
         # From the side of zero that holds the stable branch, if it is transcritical.

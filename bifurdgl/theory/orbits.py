@@ -24,7 +24,12 @@ _HUGE = 1e100
 
 
 class Orbits(NamedTuple):
-    """Where each of S runs ended. An outcome of "neither" means that it had not settled."""
+    """Where each of S runs ended. An outcome of "neither" means that it had not settled.
+
+    Example:
+        >>> iterate(dynamics, [0.9, 1.1]).outcomes
+        ['fixed point', 'fixed point']
+    """
 
     state: Tensor  # (N, S), or (N, d) for a weight matrix
     outcomes: list[str]  # of OUTCOMES
@@ -149,7 +154,12 @@ def iterate_matrix(
     max_steps: int = 100_000,
     tol: float = 1e-10,
 ) -> Orbits:
-    """`iterate` for the one run X ← φ(P(A) X W), with `weight` (d, d) and `start` (N, d)."""
+    """`iterate` for the one run X ← φ(P(A) X W), with `weight` (d, d) and `start` (N, d).
+
+    Example:
+        >>> weight = torch.diag(torch.tensor([1.1, 0.5]))
+        >>> iterate_matrix(Dynamics(graph), weight).fixed_points()  # (N, 2)
+    """
     weights = checked_weight(weight).to(dynamics.device).unsqueeze(0)
     if start is None:
         start = 0.1 * random_like((dynamics.nodes, len(weight)), dynamics.device, seed=2)
@@ -164,6 +174,11 @@ def measure_multiplier(
     """By what factor a step scales a random nudge to the fixed point `state` (N,), in the end.
 
     It is the mean over the later half of `steps`, which should be well above 1 / (spectral gap).
+
+    Example:
+        >>> state = iterate(dynamics, 1.1).fixed_points()[:, 0]
+        >>> measure_multiplier(dynamics, 1.1, state, steps=100) < 1  # so it is stable
+        True
     """
     check_tensor("state", state, (dynamics.nodes,))
     check_int("steps", steps, 2)
@@ -178,7 +193,12 @@ def measure_multiplier(
 
 
 def measure_threshold(dynamics: Dynamics, steps: int = 1000) -> float:
-    """The coupling at which a nudge to the zero state neither grows nor decays."""
+    """The coupling at which a nudge to the zero state neither grows nor decays.
+
+    Example:
+        >>> round(measure_threshold(Dynamics(graph, coeffs=(0, 2)), steps=200), 3)
+        0.5
+    """
     zero = torch.zeros(dynamics.nodes, dtype=torch.float64)
     growth = measure_multiplier(dynamics, 1.0, zero, steps)
     return 1 / growth if growth else math.inf
@@ -187,7 +207,11 @@ def measure_threshold(dynamics: Dynamics, steps: int = 1000) -> float:
 def measure_potential(
     dynamics: Dynamics, coupling: float, amplitudes: Sequence[float] | Tensor
 ) -> Tensor:
-    """V(a) = ∫₀ᵃ (s − ⟨u, φ(w P(A) s u)⟩) ds along the dominant mode u: equation 3, unexpanded."""
+    """V(a) = ∫₀ᵃ (s − ⟨u, φ(w P(A) s u)⟩) ds along the dominant mode u: equation 3, unexpanded.
+
+    Example:
+        >>> measure_potential(dynamics, 1.01, [-1.0, 0.0, 1.0])  # lower on both sides than at 0
+    """
     dynamics.require_symmetry()
     mode = dynamics.mode.vector
     ends = torch.as_tensor(amplitudes, dtype=torch.float64).to(mode.device).reshape(-1)
