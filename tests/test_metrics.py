@@ -43,4 +43,5 @@ def test_scores_of_numbers_skip_unknown_ones():
     assert metrics.mae(guess, truth) == pytest.approx(4 / 3)
     assert metrics.rmse(guess, truth) == pytest.approx(math.sqrt(10 / 3))
     assert metrics.r2(guess, truth) == pytest.approx(1 - 10 / 8)
+    assert metrics.r2(guess * NAN, truth) == -metrics.mae(guess * NAN, truth) == -math.inf
     assert math.isnan(metrics.r2(guess, torch.full((4, 1), 0.1)))

@@ -18,9 +18,9 @@ from .. import datasets, train
 from ..checks import check_int, check_number
 from ..train import baselines
 from ..train.metrics import METRICS
-from ..train.objectives import KINDS
+from ..train.objectives import KINDS, may_be_amounts
 from ..train.progress import progress_bar
-from ..train.race import CANDIDATES
+from ..train.racing import CANDIDATES
 from . import train_options, train_outputs
 from .device import parse_device
 from .outputs import check_outputs
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     with _terminate_as_interrupt():
         try:
             for seed in job.seeds:
-                job.train(seed)
+                job.add_run(seed)
         except (KeyboardInterrupt, ValueError, MemoryError, RuntimeError) as error:
             if not job.runs:
                 raise
@@ -82,6 +82,8 @@ class _Job:
         task = train.Task.from_dataset(self.dataset, scaling, device, arguments.metric)
         if self.dataset.features is None:
             self.say(f"made {task.features.shape[1]} features from the graph's structure")
+        if may_be_amounts(self.dataset):
+            self.say("each whole number is taken for a class; for amounts, pass --regression")
         self.metric = task.metric_for(*map(self.split, self.seeds[:_SPLITS_CHECKED]))
         self.task = replace(task, metric=self.metric)
         self._tasks = {scaling: self.task}
@@ -101,7 +103,7 @@ class _Job:
             self._tasks[scaling] = self.task.rescaled(self.dataset, scaling)
         return self._tasks[scaling]
 
-    def train(self, seed: int) -> None:
+    def add_run(self, seed: int) -> None:
         split, result = self.split(seed), None
         if not self.runs:
             result = self._choose_recipe(split, seed)
@@ -118,6 +120,8 @@ class _Job:
             f"{metric.show(result.val_score)} at epoch {result.best_epoch} of {result.epochs}, "
             f"{result.seconds:.1f} s" + f", {result.ending}" * (result.ending in remarks)
         )
+        if self.task.kind == "classes" and len(result.logits.argmax(1).unique()) == 1:
+            self.say("It predicts one class for every node; only its probabilities can differ.")
         if result.ending == "diverged":
             self.errors.append(f"seed {seed} diverged; try a lower --lr, --stack-lr or --filter-lr")
         if result.ending == "interrupted":
@@ -179,7 +183,7 @@ class _Job:
             values = [run[name] for run in runs if run[name] is not None]
             summary[name] = statistics.fmean(values) if values else None
             if name.startswith("test"):
-                summary[f"{name}_std"] = statistics.stdev(values) if len(values) > 1 else None
+                summary[f"{name}_std"] = _deviation(values)
         measured = [run["baselines"] for run in runs if "baselines" in run]
         others = {
             name: statistics.fmean(scores[name] for scores in measured)
@@ -200,7 +204,14 @@ class _Job:
         if summary["warning"]:
             self.say(summary["warning"])
         if self.arguments.json:
-            print(json.dumps(summary))
+            # JSON has no infinity, which is the error of a model that diverged from the start.
+            print(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
+
+
+def _deviation(values: list[float]) -> float | None:
+    if len(values) < 2:
+        return None
+    return statistics.stdev(values) if all(map(math.isfinite, values)) else math.inf
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,7 +25,7 @@ class Outputs:
     task: train.Task
     recipe: train.Recipe
     errors: dict[str, str] = field(default_factory=dict)
-    _best: tuple[bool, float] = (False, -math.inf)
+    _best: tuple[bool, float] | tuple[()] = ()
     _written: set[str] = field(default_factory=set)
 
     def offer(self, result: train.Result, record: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 from scipy import sparse
 
@@ -12,7 +14,7 @@ DIRECTIONS = ("symmetric", "stored", "reversed")
 LOOPS = ("one", "stored", "none")
 # Below this share of non-zeros, features are cheaper to store, drop out and project sparse.
 _SPARSE_BELOW = 0.4
-_Features = sparse.csr_matrix | np.ndarray | None
+_Features: TypeAlias = sparse.csr_matrix | np.ndarray | None
 
 
 def assemble(

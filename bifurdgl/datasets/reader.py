@@ -61,6 +61,10 @@ def load(
         features: the node table's columns of features, in order; by default every numeric one.
         regression: takes the labels for amounts even if they are whole numbers, -1 included.
         labels: whether to read the labels and the splits, which a prediction does not need.
+
+    Example:
+        >>> dataset = datasets.load("edges.csv", nodes="nodes.csv", features=["age", "score"])
+        >>> print(dataset.statement)
     """
     for argument, value, choices in (("direction", direction, DIRECTIONS), ("loops", loops, LOOPS)):
         if value not in choices:

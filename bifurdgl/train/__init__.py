@@ -3,7 +3,7 @@
 from .checkpoint import Checkpoint, load_checkpoint
 from .loop import Result, fit
 from .predictions import write_predictions
-from .race import Race, race
+from .racing import Race, race
 from .recipe import Recipe
 from .runs import RECIPES, recipe_for, run
 from .splits import choose_split

@@ -25,7 +25,7 @@ def warning(metric: str, score: float, baselines: dict[str, float]) -> str | Non
         return "The model beats neither baseline, so its predictions are of little use."
     if unbeaten == ["graphless"]:
         return (
-            f"The model does not beat {TITLES['graphless']}. "
-            "Try another --recipe, or use that model with --recipe graphless."
+            "The model is no better than one that ignores the graph. "
+            "Try another --recipe, or use that one with --recipe graphless."
         )
-    return f"The model does not beat {TITLES['constant']}." if unbeaten else None
+    return f"The model is no better than {TITLES['constant']}." if unbeaten else None

@@ -82,13 +82,14 @@ class Checkpoint:
             stored = {key: stored[key] for key in stored.keys() - for_edges}
         if options.get("nodes") is None:
             stored = {key: stored[key] for key in stored.keys() - datasets.NODE_TABLE_OPTIONS}
+        stored["labels"] = False
         try:
-            dataset = datasets.load(source, **(stored | options | {"labels": False}))
+            dataset = datasets.load(source, **(stored | options))
         except datasets.DatasetError as error:
-            if "--features" not in str(error) or "features" in options:
+            if not columns or "features" in options or "--features" not in str(error):
                 raise
             needed = f"The model was trained on the columns {_listed(columns)}"
-            raise datasets.DatasetError(f"{error}. {needed}" if columns else error) from error
+            raise datasets.DatasetError(f"{error}. {needed}") from error
         if "features" in options and columns:
             given = list(dict.fromkeys(dataset.feature_names or ()))
             if len(given) != len(columns):

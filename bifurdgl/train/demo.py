@@ -51,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "A network learns from half of the cells, and is tested on a quarter. Guessing scores 50%."
     )
     print(f"\n{f'Network, on {device}':<24}layers  test AUC  epochs  seconds", flush=True)
+    run(relaxation(2, epochs=1), task, split, seed)  # Torch's one-off set-up is no network's time.
     results = []
     for recipe in (*recipes, plain):
         name = "ReLU GCN" if recipe is plain else f"{recipe.activation} relaxation"

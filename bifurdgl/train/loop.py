@@ -112,13 +112,16 @@ class Training:
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         on_cuda = device.type == "cuda"
         has_fused = on_cuda or torch.__version__ >= "2.4"
-        self._optimizer = torch.optim.Adam(groups, capturable=on_cuda, fused=has_fused)
+        self._optimizer = torch.optim.Adam(
+            [dict(group) for group in groups], capturable=on_cuda, fused=has_fused
+        )
 
         # A replayed step sees these tensors change only because they are written in place.
         self._rates: list[tuple[Tensor, float]] = []
-        for group in self._optimizer.param_groups * bool(schedule.warmup or schedule.cosine_decay):
-            self._rates.append((torch.zeros((), device=device), float(group["lr"])))
-            group["lr"] = self._rates[-1][0]
+        if schedule.warmup or schedule.cosine_decay:
+            for group in self._optimizer.param_groups:
+                self._rates.append((torch.zeros((), device=device), float(group["lr"])))
+                group["lr"] = self._rates[-1][0]
         self._consistency = schedule.consistency if task.kind == "classes" else 0.0
         self._consistency_weight = torch.zeros((), device=device)
         self._sharpened = torch.zeros(len(task.labels), task.num_classes, device=device)

@@ -49,20 +49,23 @@ def f1(outputs: Tensor, truth: Tensor) -> float:
     return float((2.0 * (predicted & actual).sum(0) / (predicted.sum(0) + actual.sum(0))).nanmean())
 
 
+def _errors(outputs: Tensor, truth: Tensor) -> Tensor:
+    """NaN where the truth is unknown. An output of NaN is infinitely wrong."""
+    return outputs.double().nan_to_num(math.inf, math.inf, -math.inf) - truth
+
+
 def mae(outputs: Tensor, truth: Tensor) -> float:
-    return float((outputs.double() - truth).abs().nanmean())
+    return float(_errors(outputs, truth).abs().nanmean())
 
 
 def rmse(outputs: Tensor, truth: Tensor) -> float:
-    return float((outputs.double() - truth).square().nanmean().sqrt())
+    return float(_errors(outputs, truth).square().nanmean().sqrt())
 
 
 def r2(outputs: Tensor, truth: Tensor) -> float:
     """The share of a target's variance that is explained, averaged over the targets that vary."""
-    truth = truth.double()
-    errors, variances = (
-        (guess - truth).square().nansum(0) for guess in (outputs, truth.nanmean(0))
-    )
+    guesses = outputs, truth.double().nanmean(0)
+    errors, variances = (_errors(guess, truth).square().nansum(0) for guess in guesses)
     return float((1 - errors / variances)[variances > 0].mean())
 
 

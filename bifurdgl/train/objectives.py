@@ -49,6 +49,12 @@ def check_classes(name: str, labels: np.ndarray, class_names: list) -> None:
         )
 
 
+def may_be_amounts(dataset: Dataset) -> bool:
+    """Whether the classes are so many whole numbers that they look like ages or counts."""
+    names = dataset.class_names
+    return names is not None and names.dtype.kind in "iu" and len(names) > _MANY_CLASSES
+
+
 def mean_and_spread(targets: Tensor) -> tuple[Tensor, Tensor]:
     """Of each column's known values; 0 and 1 where there are too few."""
     mean = targets.double().nanmean(0).nan_to_num()

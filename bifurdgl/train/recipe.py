@@ -113,7 +113,7 @@ class Recipe:
 
     def changed(self, **changes: Any) -> Recipe:
         """A copy with `changes`. Giving `delta` or `init` hands the weights to `critical_`."""
-        implied = {"gain": None} if changes.keys() & {"delta", "init"} else {}
+        implied: dict[str, Any] = {"gain": None} if changes.keys() & {"delta", "init"} else {}
         return replace(self, **(implied | changes))
 
     def model_arguments(self, task: Task) -> dict[str, Any]:
@@ -144,7 +144,8 @@ def shallow(layers: int = 2, **changes: Any) -> Recipe:
 def graphless(layers: int = 1, **changes: Any) -> Recipe:
     """A perceptron that sees each node's own features alone, as its filter has order 0."""
     settings = {"order": 0, "learn_filter": False, "activation": "relu", "gain": 1.0}
-    return shallow(layers, **(settings | {"scaling": "standard", "epochs": 500} | changes))
+    settings |= {"scaling": "standard", "epochs": 500}
+    return shallow(layers, **(settings | changes)).changed(**changes)
 
 
 def ginibre(layers: int = 64, **changes: Any) -> Recipe:

@@ -22,6 +22,7 @@ from .objectives import mean_and_spread
 from .recipe import Recipe, diffusion, ginibre, graphless, shallow
 from .task import Task
 
+# By name, functions that take any fields of Recipe: RECIPES["relaxation"](layers=16).
 RECIPES: dict[str, Callable[..., Recipe]] = {
     "diffusion": diffusion,
     "relaxation": relaxation,
@@ -40,6 +41,8 @@ def recipe_for(make: Callable[..., Recipe], task: Task, split: Split, **changes:
     """
     if make is diffusion:
         changes["labels_per_feature"] = len(split.train) / task.features.shape[1]
+    if task.kind != "classes":
+        changes.setdefault("consistency", 0.0)
     return make(**changes)
 
 
@@ -62,9 +65,8 @@ class Run(Training):
     def __init__(self, recipe: Recipe, task: Task, split: Split, seed: int) -> None:
         start, device = time.perf_counter(), task.labels.device
         self.recipe, self._gpus = recipe, [device] if device.type == "cuda" else []
-        self._states = [
-            torch.Generator(d).manual_seed(seed).get_state() for d in ("cpu", *self._gpus)
-        ]
+        devices = [torch.device("cpu"), *self._gpus]
+        self._states = [torch.Generator(each).manual_seed(seed).get_state() for each in devices]
         with self._own_random_state():
             model = PolyGNN(**recipe.model_arguments(task)).to(device)
             _initialise(model, recipe, task)

@@ -30,6 +30,10 @@ class Race:
         recipe, task, result: its settings, its task and its finished run.
         entries: for each run, its `recipe`, `layers`, `epochs`, `val_score`, `seconds` and
             `ending`, which is "dropped" if it fell behind and was not trained to its end.
+
+    Example:
+        >>> for entry in train.race(task_for, split, seed=0).entries:
+        ...     print(entry["recipe"], entry["val_score"])
     """
 
     winner: str
