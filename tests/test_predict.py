@@ -231,3 +231,22 @@ def test_a_regression_that_diverges_at_once_has_no_score(fit):
     summary = fit(options, 1, label=SCORE)
     assert (summary["test_score"], summary["runs"][0]["ending"]) == (None, "diverged")
     assert not Path("model.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (
+            "--feature-norm=none --keep=1 --frozen",
+            {"feature_norm": None, "keep": 1, "frozen": True},
+        ),
+        ("--recipe=relaxation --period=0 --no-field", {"period": None, "field": False}),
+        ("--recipe=relaxation --input-layer=conv --share-filter", {"share_filter": True}),
+        ("--recipe=relaxation --layers=1 --delta=0.1", {"layers": 1, "gain": None}),
+        ("--recipe=shallow --channel-filter --feature-norm=layer", {"channel_filter": True}),
+    ],
+)
+def test_options_of_the_general_layer_reach_the_saved_model(fit, options, expected):
+    recipe = fit(f"--no-baselines --epochs=10 {options}")["recipe"]
+    assert {name: recipe[name] for name in expected} == expected
+    assert predict(**TABLE) == trained("prediction", "probability")
