@@ -253,9 +253,10 @@ class PolyStack(PolyModule):
         tensors = Tensors(feat, weight, coeffs, bias, None, None, field, scale, shift)
         if norm != "batch":
             return run_layers(matrix, tensors, settings)
-        rows, moments = feat.numel() // self.feats, list[Tensor]()
+        rows = feat.numel() // self.feats
         if rows == 1:
             raise ValueError("feat must have more than one row for BatchNorm in training, got 1")
+        moments: list[Tensor] = []
         out = run_layers(matrix, tensors, settings, moments)
         self._track(moments[0], rows)
         return out
@@ -283,11 +284,13 @@ class PolyStack(PolyModule):
 
     @torch.no_grad()
     def _track(self, moments: Tensor, rows: int) -> None:
-        self.num_batches_tracked.add_(1)
         if rows > 0:
-            mean, variance = moments.unbind(1)
-            self.running_mean.mul_(1 - _MOMENTUM).add_(mean, alpha=_MOMENTUM)
-            self.running_var.mul_(1 - _MOMENTUM).add_(variance * rows / (rows - 1), alpha=_MOMENTUM)
+            mean, variance = (_MOMENTUM * moments).unbind(1)
+            variance = variance * rows / (rows - 1)
+            # One write each, so that half precision rounds once, and a refusal changes nothing.
+            self.running_mean.copy_(mean.add(self.running_mean, alpha=1 - _MOMENTUM))
+            self.running_var.copy_(variance.add(self.running_var, alpha=1 - _MOMENTUM))
+        self.num_batches_tracked.add_(1)
 
     def extra_repr(self) -> str:
         usual = {"keep": 0, "step": 1, "period": None, "feature_norm": None}
