@@ -16,10 +16,12 @@ test: build
 	$(BIN)/python -m pytest -q
 
 sanitize: build
-	$(BIN)/python scripts/sanitize.py $(addprefix tests/test_,kernels.py stack.py activations.py graph.py cuda.py)
+	$(BIN)/python scripts/sanitize.py $(addprefix tests/test_,kernels.py stack.py activations.py graph.py cuda.py \
+		general_layer.py feature_norm.py)
 
 fuzz: build
-	BIFURDGL_TEST_PROFILE=long $(BIN)/python scripts/sanitize.py tests/test_kernels.py -k random_cases
+	BIFURDGL_TEST_PROFILE=long $(BIN)/python scripts/sanitize.py -k random_cases \
+		tests/test_kernels.py tests/test_general_layer.py
 
 test-large: build
 	BIFURDGL_TEST_LARGE=1 $(BIN)/python -m pytest -q tests/test_large.py

@@ -1,4 +1,4 @@
-"""The eight drop-ins in their main forms, and a graph to call them on."""
+"""The eight drop-ins and the general layer in their main forms, and a graph to call them on."""
 
 import torch
 from samples import awkward_edges
@@ -32,6 +32,8 @@ CASES += [
     ("GINConv", {"aggregator_type": "mean", "apply_func": torch.sin, "init_eps": 0.5}),
 ]
 IDS = [f"{name}{i}" for i, (name, _) in enumerate(CASES)]
+# PolyStack's and PolyGNN's options for a relaxation.
+RELAXATION = {"keep": 0.5, "step": 0.5, "period": 2, "channel_filter": True, "dropout": 0.3}
 
 
 def width(options):

@@ -11,6 +11,18 @@ STOCK_FACTOR = 2
 # The largest error allowed, as a share of the largest expected value. In half precision it is only
 # a ceiling, for an input on which stock PyTorch does badly.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+DTYPES = list(TOLERANCE)
+# The same values, contiguous, strided, and at an odd address.
+LAYOUTS = [
+    torch.clone,
+    lambda t: torch.stack([t, t], -1)[..., 0],
+    lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+]
+
+
+def random_filter(*shape):
+    coeffs = torch.randn(shape, dtype=torch.float64)
+    return coeffs / coeffs.abs().sum(-1, keepdim=True)
 
 
 def awkward_edges(nodes=61, edges=200, hub=300, seed=0):
@@ -21,6 +33,12 @@ def awkward_edges(nodes=61, edges=200, hub=300, seed=0):
     edge_index[1, :hub] = linked // 2
     edge_index[0, hub : 2 * hub] = 0
     return edge_index[:, torch.randperm(edge_index.shape[1], generator=generator)]
+
+
+def clustered_edges(nodes, size=40):
+    """Tight communities under shuffled ids, which a new numbering helps most."""
+    inside = torch.randint(size, (2, 6 * nodes)) + size * torch.randint(nodes // size, (6 * nodes,))
+    return torch.randperm(nodes)[torch.cat([inside, awkward_edges(nodes, 100, 50)], 1)]
 
 
 def assert_near(actual, expected, tolerance, name="output", floor=0.0):

@@ -68,6 +68,14 @@ def test_the_oracle_of_a_general_layer_is_the_reference(kind, mode):
         {"replayed": True},
         {"kind": "loop"},
         {"kind": "aggregate"},
+        *({"kind": kind} for kind in suites.GENERAL),
+        {
+            "kind": "relaxation",
+            "dropout": 0.1,
+            "contenders": (suites.CHECKPOINTED, "torch CSR folded"),
+        },
+        {"kind": "residual_batch", "mode": "infer"},
+        {"kind": "residual_layer", "dtype": "float16", "contenders": (*PAIR, suites.TWIN)},
         {"kind": "prepare"},
         {"kind": "dominant_mode", "contenders": ("bifurdgl", "SciPy")},
         {"kind": "critical_", "contenders": ("bifurdgl", "SciPy")},
@@ -84,7 +92,9 @@ def test_contenders_agree(changes):
     assert not cell.limit or result["limit"]["seconds"] > 0
 
 
-@pytest.mark.parametrize("kind", ["stack", *suites.DROP_INS, "blocks", "sage_blocks"])
+@pytest.mark.parametrize(
+    "kind", ["stack", *suites.GENERAL, *suites.DROP_INS, "blocks", "sage_blocks"]
+)
 def test_dgl_agrees(dgl, kind):
     result = measure.measure(replace(TINY, kind=kind, contenders=("bifurdgl", "DGL")), {})
     assert statuses(result) == {"bifurdgl": "ok", "DGL": "ok"}, result

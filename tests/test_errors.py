@@ -83,6 +83,28 @@ def test_each_argument_of_poly_aggregate(name, make, message):
         (lambda: PolyStack(2, 0), "num_layers must be at least 1"),
         (lambda: PolyStack(2, 2, dropout=1.5), r"dropout must be .* \[0, 1\], got 1.5"),
         (lambda: PolyStack(2, 2, activation="gelu"), "activation.*got 'gelu'"),
+        (lambda: PolyStack(2, 2, keep="half"), "keep must be a number, got str 'half'"),
+        (lambda: PolyStack(2, 2, keep=torch.ones(())), "keep must be a number, got Tensor"),
+        (lambda: PolyStack(2, 2, step=float("nan")), "step must be a finite number.*got nan"),
+        (lambda: PolyStack(2, 2, period=0), "period must be at least 1, got 0"),
+        (lambda: PolyStack(2, 2, period=1.5), "period must be an integer, got float"),
+        (lambda: PolyStack(2, 2, period=3), "period must be at most num_layers, 2, got 3"),
+        (lambda: PolyStack(2, 2, feature_norm="group"), "feature_norm.*'batch'.*got 'group'"),
+        (lambda: PolyStack(2, 2, feature_norm="fixed"), "feature_norm.*'batch'.*got 'fixed'"),
+        (lambda: PolyStack(2, 2, feature_norm=True), "feature_norm.*got True"),
+        (lambda: PolyStack(2, 2, coeffs=torch.ones(2, 2)), r"coeffs.*got \(2, 2\)"),
+        (
+            lambda: PolyStack(2, 2, channel_filter=True, coeffs=torch.ones(2, 3)),
+            r"coeffs.*got \(2, 3\)",
+        ),
+        (
+            lambda: poly_aggregate(PATH, torch.ones(3, 2), torch.ones(2, 3), channel_filter=True),
+            r"coeffs must have shape \(any, 2\), got \(2, 3\)",
+        ),
+        (
+            lambda: poly_aggregate(PATH, torch.ones(3, 2), torch.ones(2), channel_filter=True),
+            r"coeffs must have shape \(any, 2\), got \(2,\)",
+        ),
         (lambda: PolyStack(2, 2)(PATH, torch.ones(3, 5)), r"\(N, ..., 2\), got \(3, 5\)"),
         (lambda: PolyConv(2, 2)(PATH, torch.ones(3, 2).double()), "float32, got torch.float64"),
     ],
@@ -90,6 +112,39 @@ def test_each_argument_of_poly_aggregate(name, make, message):
 def test_each_argument_of_the_modules(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("activation", ["sin", torch.nn.functional.gelu])
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: 0.5, "field must be a torch.Tensor, got float"),
+        (lambda: torch.ones(2), r"field must have shape \(3, 2\) or \(4, 3, 2\), got \(2,\)"),
+        (lambda: torch.ones(1, 2), r"field must have shape.*got \(1, 2\)"),
+        (lambda: torch.ones(3, 1), r"field must have shape.*got \(3, 1\)"),
+        (lambda: torch.ones(2, 3, 2), r"field must have shape.*got \(2, 3, 2\)"),
+        (lambda: torch.ones(3, 2).double(), "field must have dtype.*float32, got torch.float64"),
+        (lambda: torch.ones(3, 2).to_sparse(), "field must be a dense tensor"),
+        (lambda: torch.ones(3, 2, device="meta"), "field must be on device cpu, got meta"),
+    ],
+)
+def test_a_bad_field_is_named_and_leaves_the_statistics(make, message, activation):
+    stack = PolyStack(2, 4, 1, activation, period=2, feature_norm="batch")
+    with pytest.raises((TypeError, ValueError), match=message):
+        stack(PATH, torch.ones(3, 2), field=make())
+    assert stack.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("activation", ["sin", torch.nn.functional.gelu])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["coeffs", "bias", "norm_weight", "norm_bias", "running_var"])
+def test_a_general_stack_refuses_state_of_another_width(name, training, activation):
+    options = {"period": 2, "feature_norm": "batch", "channel_filter": True, "bias": True}
+    stack = PolyStack(4, 3, 1, activation, **options).train(training)
+    tensor = getattr(stack, name)
+    tensor.data = tensor.data[..., :3]
+    with pytest.raises((ValueError, RuntimeError), match="must"):
+        stack(PATH, torch.randn(3, 4))
 
 
 @pytest.mark.parametrize("name", op_samples())
@@ -178,6 +233,17 @@ def test_a_saved_tensor_that_a_hook_has_spoiled_is_refused(spoil, spoiled):
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
         out = PolyStack(5, 2, norm="none")(PATH, torch.ones(3, 5), torch.ones(4))
     with pytest.raises((TypeError, ValueError, IndexError), match=r"must|out of range"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("spoil", [lambda t: t[..., :1], torch.Tensor.half], ids=["shape", "dtype"])
+@pytest.mark.parametrize("shape", [(4, 3, 5), (3, 2, 5), (1, 3, 5)], ids=["Z", "moments", "field"])
+def test_a_general_stack_refuses_a_spoiled_saved_tensor_too(spoil, shape):
+    stack, feat = PolyStack(5, 3, keep=1, feature_norm="batch"), torch.randn(3, 5)
+    hooks = torch.clone, lambda tensor: spoil(tensor) if tensor.shape == shape else tensor
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        out = stack(PATH, feat, field=feat)
+    with pytest.raises((TypeError, ValueError), match="must"):
         out.sum().backward()
 
 

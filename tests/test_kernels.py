@@ -7,7 +7,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from internals import INSTRUCTION_SETS, native_calls, was_renumbered
-from samples import TOLERANCE, assert_matches_reference, assert_near, awkward_edges, call_with
+from samples import (
+    DTYPES,
+    LAYOUTS,
+    TOLERANCE,
+    assert_matches_reference,
+    assert_near,
+    awkward_edges,
+    call_with,
+    clustered_edges,
+    random_filter,
+)
 
 from bifurdgl import poly_aggregate, prepare, reference
 from bifurdgl.activations import NAMES
@@ -15,18 +25,6 @@ from bifurdgl.nn import PolyConv, PolyStack
 
 ACTIVATIONS = [*NAMES, None]
 NORMS = ["both", "right", "left", "none"]
-DTYPES = list(TOLERANCE)
-# The same values, contiguous, strided, and at an odd address.
-LAYOUTS = [
-    torch.clone,
-    lambda t: torch.stack([t, t], -1)[..., 0],
-    lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
-]
-
-
-def random_filter(*shape):
-    coeffs = torch.randn(shape, dtype=torch.float64)
-    return coeffs / coeffs.abs().sum(-1, keepdim=True)
 
 
 def check_aggregate(
@@ -109,11 +107,8 @@ def test_conv_changes_the_width(device, sizes):
 @pytest.mark.parametrize("device", INSTRUCTION_SETS, indirect=True)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_the_renumbering_inside_a_deep_stack_is_invisible(device, weighted):
-    # Tight communities under shuffled ids are what a new numbering helps most.
-    nodes, size = 2400, 40
-    inside = torch.randint(size, (2, 6 * nodes)) + size * torch.randint(nodes // size, (6 * nodes,))
-    edges = torch.randperm(nodes)[torch.cat([inside, awkward_edges(nodes, 100, 50)], 1)]
-    graph = prepare(edges, num_nodes=nodes)
+    nodes = 2400
+    graph = prepare(clustered_edges(nodes), num_nodes=nodes)
     check_module(device, torch.float64, graph, nodes, PolyStack(32, 16, 4), weighted)
     assert was_renumbered(graph)
 

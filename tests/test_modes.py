@@ -11,7 +11,7 @@ from functools import partial
 import emulator
 import pytest
 import torch
-from layer_cases import CASES, NODES, arguments, as_dgl, looped_edges, width
+from layer_cases import CASES, NODES, RELAXATION, arguments, as_dgl, looped_edges, width
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -32,6 +32,17 @@ class Aggregate(torch.nn.Module):
         )
 
 
+class WithField(nn.PolyStack):
+    """Gives a general stack its field, and takes one layer's output from each end."""
+
+    def forward(self, graph, feat, edge_weight):
+        if self.keep < 1:
+            return super().forward(graph, feat, edge_weight, field=feat.cos())
+        field = torch.stack([feat.cos() / (1 + layer) for layer in range(self.num_layers)])
+        states = super().forward(graph, feat, edge_weight, field=field, all_layers=True)
+        return states[0] * states[-1]
+
+
 LAYERS = [(partial(getattr(nn, name), **options), width(options)) for name, options in CASES] + [
     (partial(nn.SGConv, 4, 3, 2, cached=True), 4),
     (partial(nn.PolyConv, 7, 3, 2, bias=True), 7),
@@ -41,6 +52,14 @@ LAYERS = [(partial(getattr(nn, name), **options), width(options)) for name, opti
     (partial(nn.PolyGNN, 6, 5, 3, 3, dropout=0.2, input_dropout=0.2), 6),
     (Aggregate, 2),
     (lambda: nn.GINConv(torch.nn.Linear(4, 6), init_eps=0.5, activation=torch.tanh), 4),
+]
+GENERAL = len(LAYERS)
+LAYERS += [
+    (partial(WithField, 5, 5, 2, basis="legendre", **RELAXATION), 5),
+    (partial(WithField, 5, 3, keep=1, feature_norm="layer", checkpoint=True), 5),
+    (lambda: WithField(5, 3, keep=1, feature_norm="batch", period=2).eval(), 5),
+    (partial(nn.PolyStack, 5, 3, keep=1, feature_norm="batch", dropout=0.3), 5),
+    (partial(nn.PolyGNN, 6, 5, 3, 4, field=True, **RELAXATION), 6),
 ]
 
 
@@ -196,6 +215,7 @@ MODES = {
     "checkpoint under a dispatch mode": checkpointed_under_a_mode,
     "compile": compiled,
 }
+TRANSFORMS = ("vjp", "jvp", "vmap")
 if NEW_TORCH:
     MODES["export"] = partial(exported, False)
 if hasattr(torch.compiler, "is_exporting"):
@@ -210,7 +230,9 @@ def test_every_layer_in_every_mode(dgl):
         forms = []
         for inputs in ((feat,), (feat, torch.rand(EDGES.shape[1], dtype=torch.float64) + 0.5)):
             forms.append((inputs, eager(Bound(copy.deepcopy(layer), EDGES), inputs)))
-        cases += [(layer, *shuffler.choice(forms), mode) for mode in MODES]
+        tracks = layer.training and getattr(layer, "feature_norm", None) == "batch"
+        modes = [mode for mode in MODES if not (tracks and mode in TRANSFORMS)]
+        cases += [(layer, *shuffler.choice(forms), mode) for mode in modes]
     shuffler.shuffle(cases)
     graph, failures = as_dgl(dgl, EDGES), []
     for layer, inputs, expected, mode in cases:
@@ -228,9 +250,35 @@ def test_every_layer_in_every_mode(dgl):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.parametrize("mode", TRANSFORMS)
+def test_a_transform_may_not_move_running_statistics_as_with_torchs_batch_norm(mode):
+    stack, inputs = nn.PolyStack(5, 3, feature_norm="batch"), (torch.randn(NODES, 5),)
+    stack(EDGES, *inputs)
+    before = copy.deepcopy(stack.state_dict())
+    for model in (torch.nn.BatchNorm1d(5), Bound(stack, EDGES)):
+        with pytest.raises(RuntimeError):
+            MODES[mode](model, inputs)
+    torch.testing.assert_close(stack.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not NEW_TORCH, reason="this torch's compiler cannot trace the layers")
+def test_compiled_code_moves_running_statistics_once_a_step():
+    stack = nn.PolyStack(5, 5, keep=1, feature_norm="batch", checkpoint=True)
+    models = [Bound(copy.deepcopy(stack), prepare(EDGES)) for _ in range(2)]
+    torch.compiler.reset()
+    calls = models[0], torch.compile(models[1], backend="aot_eager", fullgraph=True)
+    for feat in torch.randn(2, NODES, 5):
+        results = [with_grads(c, [feat], m) for c, m in zip(calls, models, strict=True)]
+        torch.testing.assert_close(*results)
+    assert models[1].layer.num_batches_tracked == 2
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("tracer", ["jit.trace", *["export"] * NEW_TORCH])
-@pytest.mark.parametrize("index", [0, 3, 4, 6, 8, 9, 12, 14, 15, 18, 20, 22])
+@pytest.mark.parametrize(
+    "index", [0, 3, 4, 6, 8, 9, 12, 14, 15, 18, 20, 22, *range(GENERAL, GENERAL + 3)]
+)
 def test_a_trace_with_edge_index_as_an_input_serves_other_graphs(tracer, index):
     class Model(torch.nn.Module):
         def forward(self, edges, feat):

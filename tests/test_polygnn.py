@@ -60,6 +60,43 @@ def test_matches_the_reference(input_layer, form, layers, order, share_filter):
     )
 
 
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    input_layer=st.sampled_from(INPUT_LAYERS),
+    feature_norm=st.sampled_from([None, "batch", "layer"]),
+    period=st.sampled_from([None, 2]),
+    flags=st.tuples(*[st.booleans()] * 5),
+)
+def test_general_layers_match_the_reference(input_layer, feature_norm, period, flags):
+    torch.manual_seed(0)
+    channel_filter, field, share_filter, all_layers, training = flags
+    general = {"keep": 0.6, "step": 0.7, "feature_norm": feature_norm}
+    options = {"input_layer": input_layer, "period": period, "channel_filter": channel_filter}
+    options |= {"field": field, "share_filter": share_filter, "signal_scale": 0.5, "skip": 0.3}
+    model = PolyGNN(11, 7, 3, 4, 2, bias=True, **general, **options).double().train(training)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    stack, first = model.stack, model.first
+    assert len(stack.weight) == (period or 4 - (input_layer == "conv"))
+    assert stack.coeffs.dim() == 2 + channel_filter
+
+    hidden = DENSE @ first.weight
+    if input_layer == "conv":
+        coeffs = first.coeffs.view(stack.coeffs.shape[1:])
+        hidden = reference.poly_aggregate(
+            GRAPH, hidden, coeffs, "sin", bias=first.bias, channel_filter=channel_filter
+        )
+    hidden = hidden.relu() if input_layer == "relu" else hidden
+    general |= {name: t.clone() for name, t in stack.named_buffers() if "running" in name}
+    general |= {"num_layers": stack.num_layers, "training": training, "all_layers": all_layers}
+    general["field"] = 0.5 * hidden @ model.field.weight.T if field else None
+    deep = reference.poly_stack(GRAPH, 0.5 * hidden, **dict(stack.named_parameters()), **general)
+    results = model(GRAPH, FEATURES, all_layers=all_layers), model.head(deep / 0.5 + 0.3 * hidden)
+    torch.testing.assert_close(*results)
+    grads = [torch.autograd.grad(out.square().sum(), list(model.parameters())) for out in results]
+    torch.testing.assert_close(*grads)
+
+
 @pytest.mark.parametrize(("share_filter", "filters"), [(True, 1), (False, 4)])
 def test_a_shared_filter_covers_the_first_layer_too(share_filter, filters):
     model = pickle.loads(pickle.dumps(PolyGNN(11, 7, 3, 4, 2, share_filter=share_filter)))

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import unsynchronised
+from general_cases import EVERYTHING, FEATURE_NORMS, check_stack, random_tensors
 from internals import INSTRUCTION_SETS, native_teams
 from layer_cases import CASES, IDS, run, width
 from samples import assert_matches_reference, awkward_edges, call_with
@@ -79,6 +80,35 @@ def test_a_team_gives_a_stack_identical_bits(device, threads, team):
     stack = nn.PolyStack(WIDTH, 3, 2, bias=True, dropout=0.2)
     feat = torch.randn(NODES, WIDTH, requires_grad=True)
     assert_repeats_on_a_team(team, partial(stack, graph, feat), [feat, *stack.parameters()])
+
+
+@each_instruction_set
+@pytest.mark.parametrize(
+    ("team", "feature_norm"), [(3, None), (2, "batch"), (7, "batch"), (7, "layer")]
+)
+def test_threads_share_the_rows_of_a_general_stack(device, threads, team, feature_norm):
+    threads(team)
+    stack = nn.PolyStack(WIDTH, 3, 1 + team % 3, feature_norm=feature_norm, **EVERYTHING)
+    field, learned = ("each", EDGES.shape[1]) if team == 3 else ("shared", None)
+    tensors = random_tensors(stack, (NODES, WIDTH), field, learned)
+    # The threads' rows differ in their means, which the columns' variances must count.
+    tensors["field"] += torch.linspace(-2, 2, NODES)[:, None]
+    graph = prepare(EDGES, num_nodes=NODES)
+    with native_teams() as teams:
+        check_stack(device, torch.float64, graph, stack, tensors, all_layers=team == 3)
+    assert teams.count(team) >= 2
+
+
+@each_instruction_set
+@each_team
+@pytest.mark.parametrize("feature_norm", FEATURE_NORMS)
+def test_a_team_gives_a_general_stack_identical_bits(device, threads, team, feature_norm):
+    threads(team)
+    graph = prepare(EDGES, num_nodes=NODES)
+    stack = nn.PolyStack(WIDTH, 5, 2, feature_norm=feature_norm, dropout=0.2, **EVERYTHING)
+    feat, field = (torch.randn(NODES, WIDTH, requires_grad=True) for _ in range(2))
+    call = partial(stack, graph, feat, field=field, all_layers=team == 3)
+    assert_repeats_on_a_team(team, call, [feat, field, *stack.parameters()])
 
 
 @each_team
