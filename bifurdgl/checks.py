@@ -49,7 +49,7 @@ def check_tensor(
         raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on device {device}, got {tensor.device}")
-    if shape is not None and not _has_shape(tensor.shape, shape):
+    if shape is not None and tensor.shape != shape and not _has_shape(tensor.shape, shape):
         expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} must have shape ({expected}), got {tuple(tensor.shape)}")
 

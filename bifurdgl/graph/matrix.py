@@ -10,13 +10,7 @@ from torch import Tensor
 from ..checks import check_indices, check_int, check_tensor
 from ..runtime import native
 from ..runtime.cuda_schedule import Schedule
-from ..runtime.modes import (
-    as_literal,
-    is_compiling,
-    is_transforming,
-    lasting_tensors,
-    refuses_lasting_tensors,
-)
+from ..runtime.modes import as_literal, is_compiling, is_transforming, lasting_tensors
 from ..runtime.registry import register
 
 
@@ -58,15 +52,12 @@ class Pattern:
     def __init__(self, rowptr: Tensor, col: Tensor, cols: int, trusted: bool = True) -> None:
         self.rowptr, self.col, self.trusted = rowptr, col, trusted
         self.rows, self.cols, self.entries = rowptr.shape[0] - 1, cols, col.shape[0]
+        self.is_square = self.rows == cols
         self.schedule: Schedule | None = None
         self.transpose: Reordered | None = None
         self.numbering: Renumbered | None = None
         self.has_sought_numbering = False
         self.inference_cost = 0.0  # of all calls so far, which ops/numbering.py keeps
-
-    @property
-    def is_square(self) -> bool:
-        return self.rows == self.cols
 
     def row_of_each_entry(self) -> Tensor:
         return torch.repeat_interleave(self.rowptr.diff(), output_size=self.entries)
@@ -227,7 +218,14 @@ class Matrix:
             self._forms[name] = Matrix(entries.pattern, entries.take(self.value), True)
         return self._forms[name]
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, feat: Tensor | None = None) -> dict[str, Any]:
+        """The `Csr` of csrc/calls.h. Given `feat`, it checks that the kernels can take the two."""
+        if feat is not None:
+            value, real, col = self.value, native.real_dtype(feat.dtype), self.pattern.col
+            is_alike = value.dtype == real and value.shape == col.shape
+            if not (is_alike and value.device == feat.device == col.device):
+                check_tensor("feat", feat, device=col.device)
+                check_tensor("the matrix's value", value, col.shape, (real,), col.device)
         if self._fields is None or native.runs_cuda(self.value.device):
             self._fields = self.pattern.fields(self.value.contiguous())
         return self._fields
@@ -242,19 +240,7 @@ class Matrix:
     def checked(self) -> "Matrix":
         return Matrix(self.pattern.checked(), self.value)
 
-    def check_fits(self, feat: Tensor) -> None:
-        value, real, col = self.value, native.real_dtype(feat.dtype), self.pattern.col
-        if not (
-            value.dtype == real
-            and value.shape == col.shape
-            and value.device == feat.device == col.device
-        ):
-            check_tensor("feat", feat, device=col.device)
-            check_tensor("the matrix's value", value, col.shape, (real,), col.device)
-
-    def for_this_mode(self) -> "Matrix":
-        if not refuses_lasting_tensors():
-            return self
+    def as_literal(self) -> "Matrix":
         return Matrix(self.pattern.as_literal(), as_literal(self.value))
 
 

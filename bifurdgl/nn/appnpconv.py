@@ -4,12 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from ..graph import Graph
-from ..ops.aggregate import as_tensor, graph_for
+from ..ops.aggregate import graph_for
 from ..ops.normalize import reweighted
-from ..ops.route import run_layers
 from ..ops.terms import Terms
-from ..runtime.plan import Settings, Tensors
 from .dropin import as_count, as_factor, as_floating, is_active, spared, square_matrix, widened
+from .filter_bank import propagate
 
 
 class APPNPConv(nn.Module):
@@ -32,11 +31,12 @@ class APPNPConv(nn.Module):
         feat = widened(feat, alpha, alpha if isinstance(alpha, Tensor) and alpha.dim() else None)
         adjacency = graph_for(graph, feat)
         matrix = square_matrix(adjacency, feat, edge_weight, "both")
-        feat, drops = spared(feat, matrix.value), is_active(drop)
+        drops = is_active(drop)
         if not (drops or isinstance(alpha, Tensor)):
             coeffs = (*[alpha * (1 - alpha) ** j for j in range(k)], (1 - alpha) ** k)
-            return run_layers(matrix, Tensors(feat, coeffs=as_tensor(coeffs, feat)), Settings())
-        state, thinned, step = feat, matrix, Terms(scale=1 - alpha, shift=alpha)
+            return propagate(matrix, feat, coeffs)
+        state = feat = spared(feat, matrix.value)
+        thinned, step = matrix, Terms(scale=1 - alpha, shift=alpha)
         for _ in range(k):
             if drops:
                 thinned = reweighted(adjacency, matrix, drop(torch.ones_like(matrix.value)))

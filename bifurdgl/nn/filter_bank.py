@@ -5,14 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..activations import Activation, as_function
+from ..activations import Activation, as_function, fused_name
 from ..graph import Matrix
-from ..ops.aggregate import as_tensor
-from ..ops.bank import run_bank
+from ..ops.aggregate import Coeffs, as_tensor
 from ..ops.polynomial import clenshaw
 from ..ops.route import aggregates_first, dense, for_product, run_layers
 from ..ops.terms import Terms
-from ..runtime.modes import is_compiling, needs_grad
+from ..runtime.modes import needs_grad
 from ..runtime.plan import Settings, Tensors
 from .dropin import spared, spared_for_product
 
@@ -27,13 +26,22 @@ def filter_bank(
     own: Tensor | None = None,
 ) -> Tensor:
     """`weight`, (terms · in, out), has the Wₖ below each other. It goes first if cheaper."""
-    feat, width = for_product(feat), weight.shape[1]
-    own = own if own is None or own.dtype == feat.dtype else own.to(feat.dtype)
+    width, is_learned = weight.shape[1], not matrix.is_constant and needs_grad(matrix.value)
     # At equal cost, the bank wins unless it would fall back to single hops and the stack need not.
-    ties = not (terms.is_power and (needs_grad(matrix.value) or is_compiling()))
-    if isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=ties):
-        return run_bank(matrix, terms, spared(feat, matrix.value), own, weight, bias, activation)
-    feat = spared_for_product(feat, weight)
+    ties = not (is_learned and terms.is_power)
+    is_bank = isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=ties)
+    if is_bank and terms.order:
+        feat, name = spared(feat, matrix.value) if is_learned else feat, fused_name(activation)
+        if isinstance(terms.shift, Tensor) and terms.first == terms.order == 1:
+            own = terms.shift * (feat[: matrix.rows] if own is None else own)
+            terms = terms._replace(shift=1.0)
+        settings = Settings(activation=name or "none", bank=terms)
+        out = run_layers(matrix, Tensors(feat, weight, bias=bias, own=own), settings)
+        return out if name else as_function(activation)(out)
+    feat = spared_for_product(for_product(feat), weight)
+    own = own if own is None or own.dtype == feat.dtype else own.to(feat.dtype)
+    if not terms.order:
+        return dense(feat, weight, bias, activation)
     if terms.first < terms.order:
         return as_function(activation)(_side_by_side(matrix, terms, feat, weight, bias, own))
     if not terms.is_power:
@@ -63,6 +71,12 @@ def _side_by_side(
     projected = dense(feat, by_term.transpose(0, 1).flatten(1), bias)
     addends = [(part, 1.0) for part in projected.unflatten(-1, (count, width)).unbind(-2)]
     return clenshaw(partial(terms.hop, matrix), addends, terms.basis)
+
+
+def propagate(matrix: Matrix, feat: Tensor, coeffs: Coeffs) -> Tensor:
+    """Σₖ coeffs[k] · Aᵏ X, with no weight."""
+    tensors = Tensors(spared(feat, matrix.value), coeffs=as_tensor(coeffs, feat))
+    return run_layers(matrix, tensors, Settings())
 
 
 def through_linear(

@@ -8,12 +8,10 @@ from torch import Tensor, nn
 from ..activations import Activation, as_function
 from ..graph import Graph
 from ..ops.aggregate import Features, graph_for
-from ..ops.route import run_layers
 from ..ops.terms import Terms
 from ..runtime.modes import can_read, needs_grad, needs_single_hops
-from ..runtime.plan import Settings, Tensors
 from .dropin import dgl_layer, fusable_weight, spared
-from .filter_bank import filter_bank
+from .filter_bank import filter_bank, propagate
 from .messages import add_broadcast, destinations, message_matrix, split_pair, sum_messages
 
 _NORMS = {"sum": "none", "mean": "right"}
@@ -73,8 +71,7 @@ class GINConv(nn.Module):
             kept = gain * (feat[: matrix.rows] if own is None else own)
             out = add_broadcast("the destinations' feat", kept, sum_messages(matrix, feat, scales))
         elif own is None and matrix.pattern.is_square:
-            coeffs = nn.functional.pad(gain, (0, 1), value=1.0)
-            out = run_layers(matrix, Tensors(spared(feat, matrix.value), None, coeffs), Settings())
+            out = propagate(matrix, feat, nn.functional.pad(gain, (0, 1), value=1.0))
         else:
             (out,) = terms.of(matrix, spared(feat, matrix.value), own)
         return as_function(self.activation)(out if function is None else function(out))

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..graph import Adjacency, Graph
-from ..ops.aggregate import as_tensor, graph_for
-from ..ops.route import dense, run_layers
+from ..ops.aggregate import graph_for
+from ..ops.route import dense
 from ..ops.terms import Terms
 from ..runtime.modes import autocast_dtype, is_watched, lasting_tensors, needs_single_hops
-from ..runtime.plan import Settings, Tensors
 from ..runtime.private import version_of, without_compiled_call
-from .dropin import NeedsInEdges, as_count, as_floating, fusable_weight, spared, square_matrix
-from .filter_bank import filter_bank
+from .dropin import NeedsInEdges, as_count, as_floating, fusable_weight, square_matrix
+from .filter_bank import filter_bank, propagate
 
 
 class SGConv(NeedsInEdges):
@@ -65,8 +64,7 @@ class SGConv(NeedsInEdges):
     def _smoothed(self, adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None) -> Tensor:
         if self._k:
             matrix = square_matrix(adjacency, feat, edge_weight)
-            power = as_tensor((0,) * self._k + (1,), feat)
-            feat = run_layers(matrix, Tensors(spared(feat, matrix.value), None, power), Settings())
+            feat = propagate(matrix, feat, (0,) * self._k + (1,))
         else:
             feat = feat.clone()
         return feat if self.norm is None or isinstance(self.norm, nn.Module) else self.norm(feat)

@@ -15,7 +15,7 @@ from ..runtime.modes import autocast_dtype, constant
 from ..runtime.plan import Settings, Tensors
 from .hop import hop
 from .normalize import NORMS, normalized
-from .route import as_matrix, dense, run_layers
+from .route import dense, run_layers
 
 # Learned coefficients are a tensor; fixed ones may be a tuple.
 Coeffs = Tensor | tuple[float, ...]
@@ -58,7 +58,6 @@ def poly_aggregate(
     sources = feat[0] if isinstance(feat, tuple) and feat else feat
     check_tensor("feat", sources)
     assert isinstance(sources, Tensor)
-    check_choice("norm", norm, NORMS)
     width = sources.shape[-1] if sources.dim() > 1 else 1
     polynomial = checked_coeffs(coeffs, sources.device, width if channel_filter else None)
     by_channel = bool(channel_filter) and sources.dim() > 1
@@ -179,9 +178,9 @@ def operands(
     check_tensor("the destinations' feat", own, shape, (sources.dtype,), sources.device)
     if settings.channel_filter and weight is not None:  # the filter then acts on X W
         sources, own = (dense(x, weight.view(weight.shape[-2:])) for x in (sources, own))
-        weight, shape = None, own.shape
+        weight = None
     first, *rest = coeffs.reshape((terms, -1) if settings.channel_filter else terms).unbind()
     mixed = first * own
     if rest:
-        mixed = torch.addcmul(mixed, hop(matrix, as_matrix(sources)).view(shape), rest[0])
+        mixed = torch.addcmul(mixed, hop(matrix, sources), rest[0])
     return None, mixed.to(sources.dtype), weight, None

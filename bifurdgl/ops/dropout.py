@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import native
-from ..runtime.modes import can_bypass_dispatcher, is_compiling, is_transforming
+from ..runtime.modes import are_plain, is_compiling, is_transforming, is_watched
 from ..runtime.plan import Settings, Tensors, plan_for
 from ..runtime.registry import register
 from .hop import map_over_batch
@@ -39,7 +39,7 @@ class _Mask(torch.autograd.Function):
 
     @staticmethod
     def forward(*args: Any) -> Tensor:
-        return _mask(*args) if can_bypass_dispatcher(args[0]) else _mask_op(*args)
+        return _mask(*args) if not is_watched() and are_plain(args[0]) else _mask_op(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

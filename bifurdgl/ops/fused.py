@@ -10,146 +10,175 @@ from torch import Tensor
 from ..checks import check_tensor
 from ..graph import Matrix
 from ..runtime import native
-from ..runtime.modes import can_bypass_dispatcher, is_eager, is_transforming, needs_grad
+from ..runtime.modes import are_plain, is_symbolic, is_transforming, is_watched, needs_grad
 from ..runtime.plan import (
-    SPECS,
-    Outputs,
+    FEATURES,
+    Csr,
     Plan,
     Settings,
     Tensors,
-    is_linear,
     plan_for,
+    result_shapes,
     saved_fields,
-    saved_slices,
 )
 from ..runtime.private import direct_apply
 from ..runtime.registry import register
-from .general import general_loop, wanted_grads
+from .general import general_loop, plain_layer
+from .terms import Terms
 
 # The inputs that may have gradients are the matrix's values, and then the tensors.
-_VALUE, _FEAT, _COEFFS, _BIAS = (
-    ("value", *Tensors._fields).index(name) for name in ("value", "feat", "coeffs", "bias")
-)
-_NO_GRADS = None, None, None
+_INPUTS = "value", *Tensors._fields
+_VALUE, _FEAT, _COEFFS, _BIAS, _OWN = map(_INPUTS.index, ("value", "feat", "coeffs", "bias", "own"))
+_NO_GRADS = None, None, None, None
 
 
-def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Outputs]:
-    """The fused route for these arguments, ready to run."""
+def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Any]:
+    """The fused route for these arguments, ready to run. Its results start with the `Outputs`.
+
+    Through an op, a byproduct that is absent is an empty tensor.
+    """
     value = None if matrix is None or matrix.is_constant else matrix.value
-    trusted = matrix is None or matrix.pattern.trusted
-    direct = trusted and can_bypass_dispatcher(value, *tensors)
-    plan = plan_for(matrix, tensors, settings) if direct else None
-    if (direct or (trusted and is_eager(value, *tensors))) and needs_grad(value, *tensors):
-        return partial(_apply, plan, matrix, settings, value, *tensors)
+    watched, trusted = is_watched(), matrix is None or matrix.pattern.trusted
+    is_real = trusted and not (watched and is_symbolic()) and are_plain(value, *tensors)
+    plan = plan_for(matrix, tensors, settings) if is_real and not watched else None
+    # A dispatch mode must not change what is saved, as `checkpoint` may run this again without it.
+    if is_real and needs_grad(value, *tensors):
+        return partial(_apply, plan, matrix, tensors, settings, value, *tensors)
     if plan is None:
-        return lambda: _outputs(settings, *_stack_op(*_arguments(matrix), *tensors, *settings))
-    return lambda: plan.forward(_fields(matrix, tensors.feat), tensors)[:2]
-
-
-def _outputs(settings: Settings, out: Tensor, moments: Tensor | None) -> Outputs:
-    """An op returns an empty tensor in place of None."""
-    return out, moments if settings.feature_norm == "batch" else None
-
-
-def _arguments(matrix: Matrix | None) -> tuple[Any, ...]:
-    return Matrix.ABSENT if matrix is None else matrix.arguments()
-
-
-def _fields(matrix: Matrix | None, feat: Tensor) -> dict[str, Any] | None:
-    if matrix is None:
-        return None
-    matrix.check_fits(feat)
-    return matrix.fields()
+        return partial(_stack_op, *op_arguments(matrix, tensors, settings))
+    return partial(plan.forward, None if matrix is None else matrix.fields(tensors.feat), tensors)
 
 
 class _Fused(torch.autograd.Function):
-    """Without a plan, it goes through the registered ops, which find theirs."""
+    """Without a plan, it goes through the registered ops, which find theirs.
+
+    A bank's terms are a differentiable output, so that second derivatives reach `feat` unsaved.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, plan: Plan | None, matrix: Matrix | None, settings: Settings, *inputs: Any
+        ctx: Any,
+        plan: Plan | None,
+        matrix: Matrix | None,
+        tensors: Tensors,
+        settings: Settings,
+        *inputs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        tensors, wanted = Tensors(*inputs[1:]), ctx.needs_input_grad[3:]
-        saves = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
-        ctx.call = plan is not None, matrix and matrix.held, settings, saves
-        kept = () if settings.checkpoint else saves
+        wanted, is_bank = ctx.needs_input_grad[4:], settings.bank is not None
+        learns_filter, keeps = wanted[_VALUE] or wanted[_COEFFS], not settings.checkpoint
+        saves = saved_fields(tensors, settings, learns_filter)
         if plan is not None:
-            out, moments, saved = plan.forward(_fields(matrix, tensors.feat), tensors, kept)
+            fields = None if matrix is None else matrix.fields(tensors.feat)
+            out, byproduct, saved = plan.forward(fields, tensors, saves if keeps else ())
         else:
-            out, moments, saved = _forward_op(
-                *_arguments(matrix), *tensors, *settings, " ".join(kept)
-            )
-        feat: Tensor | None = tensors.feat
-        # These gradients do not depend on feat, so its owner may go on to write to it.
-        if is_linear(tensors, settings) and sum(wanted) == wanted[_FEAT] + wanted[_BIAS]:
-            ctx.feat_shape, feat = tensors.feat.shape, None
-        if moments is not None:
-            ctx.mark_non_differentiable(moments)
-        saved = saved if kept else None
-        ctx.save_for_backward(moments, saved, inputs[_VALUE], feat, *inputs[_FEAT + 1 :])
-        return out, moments
+            arguments = op_arguments(matrix, tensors, settings)
+            out, byproduct, saved = _forward_op(*arguments, keeps, learns_filter)
+            byproduct = byproduct if is_bank or settings.feature_norm == "batch" else None
+            saved = saved if keeps and saves else None
+        if byproduct is not None:
+            ctx.set_materialize_grads(False)
+            if not is_bank:
+                ctx.mark_non_differentiable(byproduct)
+        kept, unsaved = list(inputs), {}
+        is_linear = not saves and sum(wanted) == wanted[_FEAT] + wanted[_BIAS]
+        if is_linear or (is_bank and keeps and not wanted[_VALUE]):
+            # These gradients do not depend on the features, so their owner may go on to write them.
+            for i in (_FEAT, _OWN):
+                if (tensor := kept[i]) is not None:
+                    kept[i], unsaved[i] = None, (tensor.shape, tensor.dtype, tensor.device)
+        ctx.call = plan is not None, matrix and matrix.held, settings, saves, unsaved
+        ctx.save_for_backward(byproduct, saved, *kept)
+        return out, byproduct
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-        moments, saved, value, feat, *others = ctx.saved_tensors
-        is_direct, held, settings, saves = ctx.call
-        matrix = held and held.with_value(value)
-        wanted, again = ctx.needs_input_grad[3:], torch.is_grad_enabled() or is_transforming()
-        if feat is None:
-            feat = (torch.zeros if again else torch.empty)(
-                ctx.feat_shape, dtype=out_grad.dtype, device=out_grad.device
-            )
-        tensors = Tensors(feat, *others)
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        (byproduct, saved, *inputs), wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
+        is_direct, held, settings, saves, unsaved = ctx.call
+        (out_grad, terms_grad), is_bank = grads, settings.bank is not None
+        # The kernels give neither second derivatives nor that of a bank's matrix.
+        again = torch.is_grad_enabled() or is_transforming() or (is_bank and wanted[_VALUE])
+        again = again or out_grad is None or terms_grad is not None
+        for i, (shape, dtype, device) in unsaved.items():
+            blank = torch.zeros if again else torch.empty
+            inputs[i] = blank(() if is_bank else shape, dtype=dtype, device=device).expand(shape)
         if again:
-            return *_NO_GRADS, *_general_grads(matrix, value, tensors, settings, out_grad, wanted)
-        transposed = None if matrix is None else matrix.transposed()
-        if is_direct and can_bypass_dispatcher(out_grad, saved):
+            terms = byproduct if is_bank and unsaved else None
+            return *_NO_GRADS, *_general_grads(held, inputs, settings, terms, grads, wanted)
+        matrix, tensors = held and held.with_value(inputs[_VALUE]), Tensors(*inputs[_FEAT:])
+        transposed = matrix and matrix.transposed() if wanted[_FEAT] or not is_bank else None
+        others = byproduct, saved, out_grad, wanted
+        if is_direct and not is_watched() and are_plain(byproduct, saved, out_grad):
             plan = plan_for(matrix, tensors, settings)  # anew, as a hook may have changed a tensor
-            fields = _fields(matrix, feat) if wanted[_VALUE] or settings.checkpoint else None
-            if saves and saved is None:
-                saved = plan.forward(fields, tensors, saves)[2]
-            given = fields, _fields(transposed, feat), tensors, saves, moments, saved
-            return *_NO_GRADS, *plan.backward(*given, out_grad, wanted)
-        arguments = *_arguments(matrix), *tensors, *settings, " ".join(saves)
-        if saves and saved is None:
-            saved = _forward_op(*arguments)[2]
-        grads = _backward_op(*arguments, *_arguments(transposed), moments, saved, out_grad, wanted)
-        return *_NO_GRADS, *[g if want else None for g, want in zip(grads, wanted, strict=True)]
+            is_read = matrix is not None and (wanted[_VALUE] or (saves and saved is None))
+            fields = matrix.fields(tensors.feat) if is_read else None
+            back = transposed and transposed.fields(tensors.feat)
+            return *_NO_GRADS, *plan.backward(fields, back, tensors, saves, *others)
+        arguments = *op_arguments(matrix, tensors, settings), *_matrix_arguments(transposed)
+        found = _backward_op(*arguments, *others)
+        return *_NO_GRADS, *[g if want else None for g, want in zip(found, wanted, strict=True)]
 
 
 _apply = direct_apply(_Fused)
 
 
 def _general_grads(
-    matrix: Matrix | None,
-    value: Tensor | None,
-    tensors: Tensors,
+    held: Any,
+    inputs: list[Any],
     settings: Settings,
-    out_grad: Tensor,
+    terms: Tensor | None,
+    grads: Sequence[Any],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Gradients that can be differentiated again."""
-    create_graph = torch.is_grad_enabled()
-    inputs: list[Any] = [value, *tensors]
-    with torch.enable_grad(), torch.autocast(out_grad.device.type, enabled=False):
+    """Gradients that can be differentiated again. With a bank's `terms`, the features are zeros."""
+    used = [i for i, grad in enumerate(grads) if grad is not None]
+    if not used:
+        return [None] * len(wanted)
+    create_graph, leaves = torch.is_grad_enabled(), []
+    with torch.enable_grad(), torch.autocast(inputs[_FEAT].device.type, enabled=False):
         for i in (i for i, want in enumerate(wanted) if want):
             # Fresh views, or a tensor that is also another's ancestor would be counted twice.
             given = inputs[i]
             inputs[i] = given.view_as(given) if given.requires_grad else given.requires_grad_()
-        matrix = None if matrix is None else matrix.held.with_value(inputs[_VALUE])
-        out = general_loop(matrix, Tensors(*inputs[1:]), settings)[0]
-        return wanted_grads([out], [out_grad], inputs, wanted, create_graph)
+            leaves.append(inputs[i])
+        matrix, tensors = held and held.with_value(inputs[_VALUE]), Tensors(*inputs[_FEAT:])
+        if settings.bank is None:
+            outputs: Any = general_loop(matrix, tensors, settings)
+        else:
+            # The terms are linear in the features, so those of zeros have the same derivatives.
+            formed = torch.stack(settings.bank.of(matrix, tensors.feat, tensors.own))
+            terms = formed if terms is None else terms + formed
+            joined = Tensors(torch.cat(terms.unbind(), 1), tensors.weight, bias=tensors.bias)
+            outputs = plain_layer(None, joined, settings), terms
+        ends, probes = ([each[i] for i in used] for each in (outputs, grads))
+        found = iter(
+            torch.autograd.grad(ends, leaves, probes, create_graph=create_graph, allow_unused=True)
+        )
+    return [next(found) if want else None for want in wanted]
 
 
-_SCHEMA_TYPES = {int: "int", float: "float", str: "str", bool: "bool"}
+# An op takes the matrix, the tensors, the settings, and in place of the last the bank's own.
+_NO_BANK = Terms(order=0)
+_PLAIN_VALUES = [
+    *zip(Settings._fields[:-1], Settings(), strict=False),
+    *[(f"bank_{name}", value) for name, value in _NO_BANK._asdict().items()],
+]
 _SCHEMA = ", ".join(
     [Matrix.SCHEMA.format("")]
     + [f"Tensor{'?' * (name != 'feat')} {name}" for name in Tensors._fields]
-    + [f"{_SCHEMA_TYPES[type(value)]} {name}" for name, value in Settings()._asdict().items()]
+    + [f"{type(value).__name__} {name}" for name, value in _PLAIN_VALUES]
 )
 _MATRIX = len(Matrix.ABSENT)
 _TENSORS = _MATRIX + len(Tensors._fields)
-_SETTINGS = _TENSORS + len(Settings._fields)
+_END = _TENSORS + len(_PLAIN_VALUES)
+
+
+def op_arguments(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> tuple[Any, ...]:
+    bank = _NO_BANK if settings.bank is None else settings.bank
+    return *_matrix_arguments(matrix), *tensors, *settings[:-1], *bank
+
+
+def _matrix_arguments(matrix: Matrix | None) -> tuple[Any, ...]:
+    return Matrix.ABSENT if matrix is None else matrix.arguments()
 
 
 def _matrix(args: Sequence[Any]) -> Matrix | None:
@@ -157,42 +186,47 @@ def _matrix(args: Sequence[Any]) -> Matrix | None:
 
 
 def _parsed(args: Sequence[Any]) -> tuple[Matrix | None, Tensors, Settings]:
-    return _matrix(args), Tensors(*args[_MATRIX:_TENSORS]), Settings(*args[_TENSORS:_SETTINGS])
+    start = _END - len(_NO_BANK)
+    bank = Terms(*args[start:_END])
+    settings = Settings._make((*args[_TENSORS:start], bank if bank.order else None))
+    return _matrix(args), Tensors(*args[_MATRIX:_TENSORS]), settings
 
 
-def _checked_fields(matrix: Matrix | None, feat: Tensor) -> dict[str, Any] | None:
+def _checked_fields(matrix: Matrix | None, feat: Tensor) -> Csr:
     check_tensor("feat", feat, (None, None))
-    return _fields(matrix and matrix.checked(), feat)
+    return None if matrix is None else matrix.checked().fields(feat)
 
 
-def _saves(names: str, tensors: Tensors, settings: Settings) -> tuple[str, ...]:
-    saves, possible = tuple(names.split()), saved_fields(tensors, settings, True)
-    if saves != possible[: len(saves)]:
-        raise ValueError(f"saves must be the start of {' '.join(possible)!r}, got {names!r}")
-    return saves
+def _for_op(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    """An op returns an empty tensor in place of None."""
+    return tuple([like.new_empty(0) if tensor is None else tensor for tensor in results])
 
 
 def _forward_kernel(*args: Any) -> tuple[Tensor, ...]:
-    matrix, tensors, settings = _parsed(args)
-    fields, saves = _checked_fields(matrix, tensors.feat), _saves(args[-1], tensors, settings)
-    out, *others = plan_for(matrix, tensors, settings).forward(fields, tensors, saves)
-    return out, *[out.new_empty(0) if tensor is None else tensor for tensor in others]
+    (matrix, tensors, settings), (keeps, learns_filter) = _parsed(args), args[_END:]
+    fields = _checked_fields(matrix, tensors.feat)
+    saves = saved_fields(tensors, settings, learns_filter) if keeps else ()
+    results = plan_for(matrix, tensors, settings).forward(fields, tensors, saves)
+    return _for_op(results, tensors.feat)
 
 
 def _forward_meta(*args: Any) -> tuple[Tensor, ...]:
-    _, (feat, weight, *_), settings = _parsed(args)
-    shape = feat.shape[0], (feat if weight is None else weight).shape[-1]
-    layers, saves, moments = settings.layers, args[-1].split(), feat.new_empty(0)
-    if settings.feature_norm == "batch":
-        moments = feat.new_empty((layers, 2, shape[1]), dtype=native.real_dtype(feat.dtype))
-    saved = feat.new_empty((saved_slices(saves, layers), *shape) if saves else 0)
-    return feat.new_empty((layers, *shape) if settings.all_layers else shape), moments, saved
+    (matrix, tensors, settings), (keeps, learns_filter) = _parsed(args), args[_END:]
+    feat, saves = tensors.feat, saved_fields(tensors, settings, learns_filter) if keeps else ()
+    rows = feat.shape[0] if matrix is None or settings.bank is None else matrix.rows
+    out, byproduct, saved = result_shapes(tensors, settings, rows, saves)
+    dtype = native.real_dtype(feat.dtype) if settings.feature_norm == "batch" else feat.dtype
+    return (
+        feat.new_empty(out),
+        feat.new_empty(byproduct or 0, dtype=dtype),
+        feat.new_empty(saved or 0),
+    )
 
 
 def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
-    (matrix, tensors, settings), wanted = _parsed(args), args[-1]
-    feat, transposed = tensors.feat, _matrix(args[_SETTINGS + 1 :])
-    inputs = [None if matrix is None else matrix.value, *tensors]
+    (matrix, tensors, settings), transposed = _parsed(args), _matrix(args[_END:])
+    feat, (_, saved, _, wanted), is_bank = tensors.feat, args[-4:], settings.bank is not None
+    inputs = [None if matrix is None or is_bank else matrix.value, *tensors]
     if len(wanted) != len(inputs) or any(
         want and (t is None or not t.is_floating_point())
         for t, want in zip(inputs, wanted, strict=True)
@@ -200,22 +234,18 @@ def _backward_kernel(*args: Any) -> tuple[Tensor, ...]:
         raise ValueError(
             f"wanted must have a flag for each input that has a gradient, got {wanted}"
         )
-    if (matrix is None) != (transposed is None):
+    if (matrix is None) != (transposed is None) and (wanted[_FEAT] or not is_bank):
         raise ValueError("the matrix and its transpose must come together, got only one")
-    transposed_fields = _checked_fields(transposed, feat)
-    fields = _checked_fields(matrix, feat) if wanted[_VALUE] else None
-    plan, saves = plan_for(matrix, tensors, settings), tuple(args[_SETTINGS].split())
-    needed = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
-    if saves != needed:
-        raise ValueError(f"saves must be {' '.join(needed)!r}, got {args[_SETTINGS]!r}")
-    grads = plan.backward(fields, transposed_fields, tensors, saves, *args[-4:])
-    return tuple([feat.new_empty(0) if grad is None else grad for grad in grads])
+    back = _checked_fields(transposed, feat)
+    saves = saved_fields(tensors, settings, wanted[_VALUE] or wanted[_COEFFS])
+    fields = _checked_fields(matrix, feat) if wanted[_VALUE] or (saves and saved is None) else None
+    grads = plan_for(matrix, tensors, settings).backward(fields, back, tensors, saves, *args[-4:])
+    return _for_op(grads, feat)
 
 
 def _backward_meta(*args: Any) -> tuple[Tensor, ...]:
     inputs, feat = (args[0], *args[_MATRIX:_TENSORS]), args[_MATRIX]
-    real = native.real_dtype(feat.dtype)
-    dtypes = real, *[feat.dtype if spec.name == "feat" else real for spec in SPECS]
+    dtypes = [feat.dtype if name in FEATURES else native.real_dtype(feat.dtype) for name in _INPUTS]
     return tuple(
         feat.new_empty(tensor.shape, dtype=dtype) if want else feat.new_empty(0)
         for tensor, dtype, want in zip(inputs, dtypes, args[-1], strict=True)
@@ -225,25 +255,25 @@ def _backward_meta(*args: Any) -> tuple[Tensor, ...]:
 def _stack_autograd(*args: Any) -> tuple[Tensor, ...]:
     matrix, tensors, settings = _parsed(args)
     if needs_grad(args[0], *tensors):
-        return _Fused.apply(None, matrix, settings, args[0], *tensors)
-    return _forward_op(*args, "")[:2]
+        outputs = _Fused.apply(None, matrix, tensors, settings, args[0], *tensors)
+        return _for_op(outputs, tensors.feat)
+    return _forward_op(*args, False, False)[:2]
 
 
 _forward_op = register(
-    f"stack_forward({_SCHEMA}, str saves) -> (Tensor, Tensor, Tensor)",
+    f"stack_forward({_SCHEMA}, bool keeps, bool learns_filter) -> (Tensor, Tensor, Tensor)",
     _forward_kernel,
     _forward_meta,
 )
 _backward_op = register(
-    f"stack_backward({_SCHEMA}, str saves, {Matrix.SCHEMA.format('back_')}, Tensor? moments, "
-    "Tensor? saved, Tensor out_grad, bool[] wanted) "
-    f"-> ({', '.join(['Tensor'] * (1 + len(SPECS)))})",
+    f"stack_backward({_SCHEMA}, {Matrix.SCHEMA.format('back_')}, Tensor? byproduct, Tensor? saved, "
+    f"Tensor out_grad, bool[] wanted) -> ({', '.join(['Tensor'] * len(_INPUTS))})",
     _backward_kernel,
     _backward_meta,
 )
 _stack_op = register(
     f"stack({_SCHEMA}) -> (Tensor, Tensor)",
-    lambda *args: _forward_kernel(*args, "")[:2],
-    lambda *args: _forward_meta(*args, "")[:2],
+    lambda *args: _forward_kernel(*args, False, False)[:2],
+    lambda *args: _forward_meta(*args, False, False)[:2],
     _stack_autograd,
 )

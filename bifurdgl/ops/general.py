@@ -6,7 +6,6 @@ It serves whatever the fused route cannot, and is differentiable to any order.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +28,11 @@ def split_layers(tensors: Tensors, settings: Settings, length: int | None = None
     count = math.ceil(layers / (length or 1))
     columns: list[Sequence[Tensor | None]] = []
     for spec, tensor in zip(SPECS, tensors, strict=True):
-        axes = spec.axes_for(settings)
-        if tensor is None or axes[0] != "layers" or tensor.dim() < len(axes):
+        if (
+            tensor is None
+            or spec.axes[0] != "layers"
+            or tensor.dim() < len(spec.axes_for(settings))
+        ):
             columns.append([tensor] * count)
         elif tensor.shape[0] == 1:
             columns.append([tensor if length else tensor[0]] * count)
@@ -57,41 +59,26 @@ def plain_layer(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> 
     return as_function(settings.activation)(feat if bias is None else feat + bias)
 
 
-def wanted_grads(
-    outputs: Sequence[Tensor],
-    grads: Sequence[Any],
-    inputs: Sequence[Any],
-    wanted: Sequence[bool],
-    create_graph: bool,
-) -> list[Tensor | None]:
-    """What a Function's backward returns for `inputs`. An output without a gradient is unused."""
-    used, probes = zip(
-        *[pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None], strict=True
-    )
-    leaves = [tensor for tensor, want in zip(inputs, wanted, strict=True) if want]
-    found = iter(
-        torch.autograd.grad(used, leaves, probes, create_graph=create_graph, allow_unused=True)
-    )
-    return [next(found) if want else None for want in wanted]
-
-
 def general_loop(
     matrix: Matrix | None, tensors: Tensors, settings: Settings, layer: Layer = plain_layer
 ) -> Outputs:
     """`layer` computes each layer as far as its activation, or a field or norm if one is first."""
     is_direct = tensors.field is None and settings.feature_norm == "none"
     activation = settings.activation if is_direct else "none"
-    one = Settings(1, settings.basis, activation, channel_filter=settings.channel_filter)
+    by_channel, bank = settings.channel_filter, settings.bank
+    one = Settings(1, settings.basis, activation, channel_filter=by_channel, bank=bank)
     feat, states, moments = tensors.feat, [], []
-    for own in split_layers(tensors, settings):
-        new = layer(matrix, Tensors(feat, own.weight, own.coeffs, own.bias), one)
+    for part in split_layers(tensors, settings):
+        new = layer(matrix, Tensors(feat, part.weight, part.coeffs, part.bias, own=part.own), one)
         if not is_direct:
-            z, measured = _normalized(new if own.field is None else new + own.field, own, settings)
+            z, measured = _normalized(
+                new if part.field is None else new + part.field, part, settings
+            )
             new = as_function(settings.activation)(z)
             if measured is not None:
                 moments.append(measured)
-        if own.seeds is not None:
-            new = dropped(new, own.seeds, own.row_ids, settings.dropout)
+        if part.seeds is not None:
+            new = dropped(new, part.seeds, part.row_ids, settings.dropout)
         if settings.step != 1:
             new = settings.step * new
         feat = new.add(feat, alpha=settings.keep) if settings.keep else new
@@ -100,8 +87,8 @@ def general_loop(
     return torch.stack(states) if states else feat, torch.stack(moments) if moments else None
 
 
-def _normalized(z: Tensor, own: Tensors, settings: Settings) -> Outputs:
-    if own.norm_weight is None or own.norm_bias is None:
+def _normalized(z: Tensor, part: Tensors, settings: Settings) -> Outputs:
+    if part.norm_weight is None or part.norm_bias is None:
         return z, None
     wide, moments = z.to(native.real_dtype(z.dtype)), None
     if settings.feature_norm == "layer":
@@ -110,4 +97,4 @@ def _normalized(z: Tensor, own: Tensors, settings: Settings) -> Outputs:
         variance, mean = torch.var_mean(wide.flatten(0, -2), 0, correction=0)
         wide = (wide - mean) * (variance + native.NORM_EPSILON).rsqrt()
         moments = torch.stack([mean, variance]).detach()
-    return torch.addcmul(own.norm_bias, wide, own.norm_weight).to(z.dtype), moments
+    return torch.addcmul(part.norm_bias, wide, part.norm_weight).to(z.dtype), moments

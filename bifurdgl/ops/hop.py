@@ -69,15 +69,14 @@ def _run_hop(
     second_scale: float,
 ) -> Tensor:
     check_tensor("source", source, (matrix.cols, None))
-    matrix.check_fits(source)
-    out = source.new_empty((matrix.rows, source.shape[1]))
+    csr, out = matrix.fields(source), source.new_empty((matrix.rows, source.shape[1]))
     for addend in (first, second):
         if addend is not None:
             check_tensor("addend", addend, out.shape, (out.dtype,), out.device)
     if out.numel():
         fields = {
             "dtype": native.DTYPES[source.dtype],
-            "matrix": matrix.fields(),
+            "matrix": csr,
             "width": source.shape[1],
             "source": source.contiguous(),
             "scale": scale,

@@ -7,7 +7,13 @@ from ..checks import FLOAT_DTYPES, check_choice, check_tensor
 from ..graph import Adjacency, Graph, Matrix, Pattern, adjacency_of
 from ..graph.reader import leads_with_destinations
 from ..runtime import native
-from ..runtime.modes import OLD_COMPILER, as_literal, is_compiling, lasting_tensors
+from ..runtime.modes import (
+    OLD_COMPILER,
+    as_literal,
+    is_compiling,
+    lasting_tensors,
+    refuses_lasting_tensors,
+)
 from .hop import edge_dot, hop
 
 NORMS = ("both", "right", "left", "none")
@@ -69,8 +75,8 @@ def normalized(
         elif key not in adjacency.cache and not adjacency.traced:
             with lasting_tensors():
                 adjacency.cache[key] = _constant(adjacency, norm, real, device)
-        if key in adjacency.cache:
-            return adjacency.cache[key].for_this_mode()
+        if (matrix := adjacency.cache.get(key)) is not None:
+            return matrix.as_literal() if refuses_lasting_tensors() else matrix
     return _by_weighted_degrees(adjacency, norm, real, device, edge_weight)
 
 

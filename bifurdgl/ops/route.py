@@ -9,11 +9,18 @@ from torch import Tensor
 from ..activations import Activation, as_function, fused_name
 from ..graph import Matrix
 from ..runtime import native
-from ..runtime.modes import OLD_COMPILER, autocast_dtype, is_compiling, needs_single_hops
+from ..runtime.modes import (
+    OLD_COMPILER,
+    autocast_dtype,
+    is_compiling,
+    needs_grad,
+    needs_single_hops,
+)
 from ..runtime.plan import Outputs, Settings, Tensors, is_general
 from . import fused
 from .dropout import draw_seeds
 from .general import general_loop, plain_layer, split_layers
+from .hop import as_matrix
 from .numbering import in_numbering, numbering_for
 
 
@@ -31,6 +38,8 @@ def run_layers(
         tensors = tensors._replace(feat=feat)
     if tensors.field is not None:
         tensors = tensors._replace(field=tensors.field.to(tensors.feat.dtype))
+    if tensors.own is not None and tensors.own.dtype != tensors.feat.dtype:
+        tensors = tensors._replace(own=tensors.own.to(tensors.feat.dtype))
     if (name := fused_name(settings.activation)) and name is not settings.activation:
         settings = settings._replace(activation=name)
     if settings.dropout:
@@ -44,7 +53,7 @@ def run_layers(
     if settings.checkpoint:
         out, measured = _checkpointed(matrix, tensors, settings, fuses)
     elif fuses:
-        out, measured = fused.call(matrix, tensors, settings)()
+        out, measured = fused.call(matrix, tensors, settings)()[:2]
     else:
         out, measured = general_loop(matrix, tensors, settings, _in_parts)
     if moments is not None and measured is not None:
@@ -62,12 +71,12 @@ def _checkpointed(
         part = part._replace(feat=feat)
         few = settings._replace(layers=min(length, settings.layers - index * length))
         if fuses:
-            feat, measured = fused.call(matrix, part, few)()
+            feat, measured = fused.call(matrix, part, few)()[:2]
         else:
             feat, measured = torch.utils.checkpoint.checkpoint(
                 general_loop, matrix, part, few, _in_parts, use_reentrant=False
             )
-        if measured is not None:
+        if settings.feature_norm == "batch":
             moments.append(measured)
         if settings.all_layers:
             outs.append(feat)
@@ -77,31 +86,41 @@ def _checkpointed(
 
 def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
     """Whether one native call can take all of this, and is the fastest way to."""
-    feat, weight = tensors.feat, tensors.weight
-    if needs_single_hops() or feat.dim() != 2 or not (matrix is None or matrix.pattern.is_square):
+    feat, weight, bank = tensors.feat, tensors.weight, settings.bank
+    if needs_single_hops() or feat.dim() != 2:
+        return False
+    if not (matrix is None or bank is not None or matrix.pattern.is_square):
         return False
     if weight is None:
         return True
-    if not native.fuses_product(feat.device, feat.dtype, *weight.shape[-2:]):
+    widths = feat.shape[1], weight.shape[-1]
+    if not native.fuses_product(feat.device, feat.dtype, *widths):
         return False
+    if matrix is not None and bank is not None:
+        is_fixed = bank.are_numbers and (matrix.is_constant or not needs_grad(matrix.value))
+        return is_fixed and matrix.cols > 0 and not _is_for_blas(feat, *widths)
     if settings.layers > 1:
         return True
-    if is_general(tensors, settings):  # backward forms X W again, which a wide X makes dear
-        return weight.shape[-2] <= weight.shape[-1]
+    if is_general(settings, tensors.field is not None):
+        return widths[0] <= widths[1]  # backward forms X W again, which a wide X makes dear
     if matrix is None:  # on a GPU, torch's product always wins
-        return not (native.runs_cuda(feat.device) or is_for_blas(feat, *weight.shape[-2:]))
-    return not aggregates_first(matrix, feat, weight.shape[-1], tensors.coeffs)
+        return not (native.runs_cuda(feat.device) or _is_for_blas(feat, *widths))
+    return not aggregates_first(matrix, feat, widths[1], tensors.coeffs)
 
 
 def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Tensor:
     """One layer of the general loop, in the largest parts that fuse."""
     feat, weight, coeffs, bias = tensors.feat, tensors.weight, tensors.coeffs, tensors.bias
     by_channel = settings.channel_filter
-    linear = Settings(basis=settings.basis, channel_filter=by_channel)
+    linear = Settings(basis=settings.basis, channel_filter=by_channel, bank=settings.bank)
     if not isinstance(settings.activation, str):
         return as_function(settings.activation)(_in_parts(matrix, tensors, linear))
     if _fuses(matrix, tensors, settings):
         return fused.call(matrix, tensors, settings)()[0]
+    if settings.bank is not None:
+        terms = settings.bank.of(matrix, feat, tensors.own)
+        joined = terms[0] if len(terms) == 1 else torch.cat(terms, -1)
+        return _in_parts(None, Tensors(joined, weight, bias=bias), settings._replace(bank=None))
     if matrix is not None and weight is not None:
         if not by_channel and aggregates_first(matrix, feat, weight.shape[-1], coeffs):
             feat = _in_parts(matrix, Tensors(feat, coeffs=coeffs), linear)
@@ -122,7 +141,7 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
     return out.view(out.shape[0], *feat.shape[1:])
 
 
-def is_for_blas(feat: Tensor, in_width: int, width: int) -> bool:
+def _is_for_blas(feat: Tensor, in_width: int, width: int) -> bool:
     """Without AVX-512, torch's product wins on a weight far beyond the cache."""
     is_large = feat.dtype.itemsize > 2 and min(in_width, width) >= 512
     return is_large and not native.instruction_set.startswith("avx512")
@@ -163,7 +182,3 @@ def for_product(feat: Tensor) -> Tensor:
     """`feat` in the dtype that autocast would multiply it in."""
     dtype = autocast_dtype(feat)
     return feat if dtype is None or feat.dtype == torch.float64 else feat.to(dtype)
-
-
-def as_matrix(feat: Tensor) -> Tensor:
-    return feat if feat.dim() == 2 else feat.reshape(feat.shape[0], math.prod(feat.shape[1:]))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import private
 from .private import is_compiling, is_transforming
+from .private import needs_single_hops as needs_single_hops
 
 # It crashes on DGL's index object, and on building a matrix.
 OLD_COMPILER = torch.__version__ < "2.4"
@@ -40,19 +41,6 @@ def is_symbolic() -> bool:
     return is_compiling() or is_tracing()
 
 
-def can_bypass_dispatcher(*tensors: Tensor | None) -> bool:
-    """Whether nothing watches the ops, and the tensors are plain."""
-    return not is_watched() and are_plain(*tensors)
-
-
-def is_eager(*tensors: Tensor | None) -> bool:
-    """Whether the tensors are plain and real, though a dispatch mode may look on.
-
-    Such a mode must not change what a call saves: `checkpoint` may run it again without the mode.
-    """
-    return not (is_watched() and is_symbolic()) and are_plain(*tensors)
-
-
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether each tensor's memory holds its values as they are."""
     for t in tensors:
@@ -64,11 +52,6 @@ def are_plain(*tensors: Tensor | None) -> bool:
         ):
             return False
     return True
-
-
-def needs_single_hops() -> bool:
-    """Whether a function transform or forward-mode AD is on. The fused route supports neither."""
-    return is_transforming() or private.has_dual_level()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -43,9 +43,12 @@ class Target(NamedTuple):
     tf32: bool = False
 
 
+_cpu_target = functools.cache(Target)  # as making one takes longer than finding it
+
+
 def target(device: torch.device) -> Target:
     if device.type == "cpu":
-        return Target(CPU_BACKENDS[instruction_set], torch.get_num_threads(), 0, 0)
+        return _cpu_target(CPU_BACKENDS[instruction_set], torch.get_num_threads(), 0, 0)
     if device.type != "cuda":
         raise ValueError(f"tensors must be on a cpu or cuda device, got {device}")
     if not HAS_CUDA:

@@ -1,11 +1,12 @@
 """The arguments of the fused stack, and the plan that runs it in one native call each way.
 
 `Tensors` and `Settings` are the only lists of those arguments. The ops' schemas, the checks, the
-gradients' buffers, the slicing by layer and the renumbering are all derived from them.
+gradients' buffers and the slicing by layer are all derived from them.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -26,13 +27,15 @@ from . import native, workspace
 class Tensors(NamedTuple):
     """`layers` times X ← keep · X + step · dropout(φ(norm(P(A) X W + bias + field))).
 
+    With a bank, it is φ(Σₖ Tₖ Wₖ + bias) instead, and `weight` has the Wₖ below each other.
+
     Each name is a field of csrc/calls.h too. Each has its axes, and its dtype unless that is a
     floating one. The axis "layers" has length 1 when they share the tensor, and a single layer may
     leave it out of a parameter.
     """
 
     feat: Annotated[Tensor, "nodes in_width"]
-    weight: Annotated[Tensor | None, "layers in_width width"] = None  # several layers need it
+    weight: Annotated[Tensor | None, "layers inputs width"] = None  # several layers need it
     coeffs: Annotated[Tensor | None, "layers terms"] = None  # without them, P(A) is A
     bias: Annotated[Tensor | None, "layers width"] = None
     seeds: Annotated[Tensor | None, "layers", torch.int64] = None  # of the dropout masks
@@ -40,6 +43,7 @@ class Tensors(NamedTuple):
     field: Annotated[Tensor | None, "layers nodes width"] = None
     norm_weight: Annotated[Tensor | None, "layers width"] = None
     norm_bias: Annotated[Tensor | None, "layers width"] = None
+    own: Annotated[Tensor | None, "nodes in_width"] = None  # of a bank's destinations
 
 
 class Settings(NamedTuple):
@@ -53,10 +57,15 @@ class Settings(NamedTuple):
     channel_filter: bool = False  # coeffs has a last axis "width"
     feature_norm: str = "none"  # "fixed" only scales and shifts
     all_layers: bool = False  # the output has a first axis "layers"
+    bank: Any = None  # the `Terms` Tₖ of one layer that aggregates first
 
 
-# The layers' output, and with BatchNorm each one's means and biased variances, (layers, 2, width).
+# The layers' output, and perhaps a byproduct. BatchNorm's is each layer's means and biased
+# variances, (layers, 2, width), and a fused bank's is its terms, (terms, nodes, in_width).
 Outputs = tuple[Tensor, Tensor | None]
+# The `Csr` of csrc/calls.h, or None for P(A) = I.
+Csr = dict[str, Any] | None
+Shape = tuple[int, ...]
 
 
 class Spec(NamedTuple):
@@ -73,79 +82,105 @@ SPECS = tuple(
     Spec(name, tuple(hint.__metadata__[0].split()), *hint.__metadata__[1:])
     for name, hint in get_type_hints(Tensors, include_extras=True).items()
 )
-_BY_NODE = [i for i, spec in enumerate(SPECS) if "nodes" in spec.axes]
-_PARAMETERS = [i for i in range(len(SPECS)) if i not in _BY_NODE]
+FEATURES = "feat", "own"  # only their gradients have the features' dtype
+_PARAMETERS = [spec for spec in SPECS if "nodes" not in spec.axes]
+_parameters_of = operator.attrgetter(*[spec.name for spec in _PARAMETERS])
 Description = tuple[torch.Size, torch.dtype, torch.device] | None
-_KEEP = Settings._fields.index("keep")
-_AS_IN_THE_PAPER = Settings()[_KEEP:]
+_GENERAL = slice(Settings._fields.index("keep"), Settings._fields.index("bank"))
+_AS_IN_THE_PAPER = Settings()[_GENERAL]
 
 
-def is_general(tensors: Tensors, settings: Settings) -> bool:
+def is_general(settings: Settings, has_field: bool) -> bool:
     """Whether the layers are more than the paper's."""
-    return tensors.field is not None or settings[_KEEP:] != _AS_IN_THE_PAPER
+    return has_field or settings[_GENERAL] != _AS_IN_THE_PAPER
+
+
+def saved_fields(tensors: Tensors, settings: Settings, learns_filter: bool) -> tuple[str, ...]:
+    """The arrays, each (slices, nodes, width), that backward needs from forward."""
+    if is_general(settings, tensors.field is not None):
+        return ("pre", "states") if settings.keep else ("pre",)
+    is_linear = settings.layers == 1 and settings.activation == "none" and tensors.seeds is None
+    pre = () if is_linear else ("pre",)
+    projects = tensors.weight is not None and settings.bank is None
+    return (*pre, "projected") if learns_filter and projects else pre
+
+
+def result_shapes(
+    tensors: Tensors, settings: Settings, rows: int, saves: Sequence[str]
+) -> tuple[Shape, Shape | None, Shape | None]:
+    """Of the `Outputs`, and of the one buffer for the arrays that `saves` names."""
+    feat, weight, layers, bank = tensors.feat, tensors.weight, settings.layers, settings.bank
+    shape = rows, (feat if weight is None else weight).shape[-1]
+    byproduct = (layers, 2, shape[1]) if settings.feature_norm == "batch" else None
+    if bank is not None:
+        byproduct = bank.order - bank.first + 1, rows, feat.shape[1]
+    # Each array has a slice for each layer, except that `states` has one for every second.
+    slices = layers + (layers - 1) // 2 if "states" in saves else len(saves) * layers
+    out = (layers, *shape) if settings.all_layers else shape
+    return out, byproduct, (slices, *shape) if saves else None
 
 
 def plan_for(matrix: object | None, tensors: Tensors, settings: Settings) -> "Plan":
-    feat, parameters = tensors.feat, [tensors[i] for i in _PARAMETERS]
-    described = [None if t is None else (t.shape, t.dtype, t.device) for t in parameters]
-    kind = matrix is not None, is_general(tensors, settings)
+    feat, kind = tensors.feat, (matrix is not None, tensors.field is not None)
+    described = [t if t is None else (t.shape, t.dtype, t.device) for t in _parameters_of(tensors)]
     return _plan(settings, *kind, feat.shape[1], feat.dtype, feat.device, *described)
 
 
 class Plan:
     """The checked calls for one set of settings, widths and dtypes, on a graph of any size.
 
-    A `matrix` is the fields of a square `Csr` with a row for each of feat's, or None for P(A) = I.
+    A `matrix` has a column for each of feat's rows, and is square unless the plan is a bank's.
     """
 
     def __init__(
         self,
         settings: Settings,
         has_matrix: bool,
-        general: bool,
+        has_field: bool,
         in_width: int,
         dtype: torch.dtype,
         device: torch.device,
         *described: Description,
     ) -> None:
-        self.layers, self.dtype, self.device = (
-            check_int("layers", settings.layers, 1),
-            dtype,
-            device,
-        )
+        layers, bank = check_int("layers", settings.layers, 1), settings.bank
+        basis = settings.basis if bank is None else bank.basis
+        general = is_general(settings, has_field)
         check_choice("feat's dtype", dtype, FLOAT_DTYPES)
-        check_choice("basis", settings.basis, native.BASES)
+        check_choice("basis", basis, native.BASES)
         check_choice("activation", settings.activation, native.ACTIVATIONS)
         check_choice("feature_norm", settings.feature_norm, native.FEATURE_NORMS)
-        self.settings, self.is_general = settings, general
-        self.real = native.real_dtype(dtype)
-        self.sizes = {"in_width": in_width}
-        given = {SPECS[i]: d for i, d in zip(_PARAMETERS, described, strict=True) if d}
+        self.settings, self.is_general, self.layers, self.bank = settings, general, layers, bank
+        self.dtype, self.real, self.device = dtype, native.real_dtype(dtype), device
+        given = {spec: d for spec, d in zip(_PARAMETERS, described, strict=True) if d}
         names = {spec.name for spec in given}
-        if self.layers > 1 or settings.keep or "weight" not in names:
+        self.sizes, self.has_weight = {"in_width": in_width, "inputs": in_width}, "weight" in names
+        if layers > 1 or settings.keep or not self.has_weight:
             self.sizes["width"] = in_width
+        if bank is not None:
+            _check_bank(bank, layers == 1 and not general and names - {"bias"} == {"weight"})
+            self.sizes["terms"] = bank.order + 1
+            self.sizes["inputs"] *= bank.order - bank.first + 1
         strides = {spec.name: self._checked_stride(spec, *given[spec]) for spec in given}
-        self.width = self.sizes["width"]
-        self._row_bytes = self.width * dtype.itemsize
-        order = check_int("the number of coeffs", self.sizes.get("terms", 1 + has_matrix), 1) - 1
+        self.width = width = self.sizes["width"]
+        terms = check_int("the number of coeffs", self.sizes.get("terms", 1 + has_matrix), 1)
+        self.order = order = terms - 1
         if order and not has_matrix:
             raise ValueError(f"the matrix must be given for order {order}, got None")
-        self.order, self.has_weight = order, "weight" in names
-        if self.layers > 1 and not self.has_weight:
-            raise ValueError(f"weight must be given for {self.layers} layers, got None")
+        if layers > 1 and not self.has_weight:
+            raise ValueError(f"weight must be given for {layers} layers, got None")
         for name in ("norm_weight", "norm_bias"):
             if (name in names) == (settings.feature_norm == "none"):
                 raise ValueError(
                     f"{name} must be given exactly with a feature_norm, got "
                     f"{'one' if name in names else None} with {settings.feature_norm!r}"
                 )
-        if self.has_weight and not native.fuses_product(device, dtype, in_width, self.width):
+        if self.has_weight and not native.fuses_product(device, dtype, in_width, width):
             raise ValueError(
-                f"weight must have widths that {device} can fuse, got {in_width} and {self.width}"
+                f"weight must have widths that {device} can fuse, got {in_width} and {width}"
             )
         stack: dict[str, Any] = {
             "dtype": native.DTYPES[dtype],
-            "basis": native.BASES[settings.basis],
+            "basis": native.BASES[basis],
             "activation": native.ACTIVATIONS[settings.activation],
             "dropout": check_number("dropout", settings.dropout, 0, 1),
             "is_general": general,
@@ -155,16 +190,23 @@ class Plan:
             "feature_norm": native.FEATURE_NORMS[settings.feature_norm],
             "all_layers": settings.all_layers,
         }
-        stack |= {"layers": self.layers, "order": order, "in_width": in_width, "width": self.width}
+        stack |= {"layers": layers, "order": order, "in_width": in_width, "width": width}
         stack |= {name: {"stride": stride} for name, stride in strides.items()}
-        self._shared = [name for name, stride in strides.items() if self.layers > 1 and not stride]
-        extension = native.extension
-        self._forward_work, self._backward_work = (
-            [getattr(extension, "general_" * general + name)(order, more) for more in (False, True)]
-            for name in ("forward_work_buffers", "backward_work_buffers")
-        )
-        self._out_axes = (self.layers,) * settings.all_layers
-        self._moments = (self.layers, 2, self.width) if settings.feature_norm == "batch" else None
+        self._shared = [name for name, stride in strides.items() if layers > 1 and not stride]
+        # How many work buffers each direction needs, without and with what makes it need more.
+        extension, self._row_bytes = native.extension, width * dtype.itemsize
+        if bank is None:
+            self._work_bytes, self._byproduct_dtype = self._row_bytes, self.real
+            self._forward_work, self._backward_work = (
+                [getattr(extension, "general_" * general + name)(order, i) for i in (False, True)]
+                for name in ("forward_work_buffers", "backward_work_buffers")
+            )
+        else:
+            stack["bank"] = {"first": bank.first, "scale": bank.scale, "shift": bank.shift}
+            self._work_bytes, self._byproduct_dtype = max(in_width, width) * dtype.itemsize, dtype
+            self._forward_work, self._backward_work = (
+                [extension.bank_work_buffers(order, bank.first, i)] * 2 for i in (False, True)
+            )
         self._forward = extension.ForwardCall(stack=stack)
         self._backward = extension.BackwardCall(stack=stack)
 
@@ -188,19 +230,29 @@ class Plan:
             raise ValueError(f"{spec.name} must be on device {self.device}, got {device}")
         return one.numel() if math.prod(slices) > 1 else 0
 
-    def _square(self, matrix: dict[str, Any] | None, nodes: int) -> dict[str, Any]:
+    def _fitted(self, matrix: Csr, rows: int, cols: int) -> dict[str, Any]:
+        """`matrix`, which must have this shape, or only the shape if no more is read."""
         if matrix is None or not self.order:
-            return {"rows": nodes, "cols": nodes}
-        if not matrix["rows"] == matrix["cols"] == nodes:
+            return {"rows": rows, "cols": cols}
+        if (matrix["rows"], matrix["cols"]) != (rows, cols):
             raise ValueError(
-                f"the matrix must have {nodes} rows and columns, "
+                f"the matrix must have {rows} rows and {cols} columns, "
                 f"got {matrix['rows']} and {matrix['cols']}"
             )
         return matrix
 
-    def _stack(self, matrix: dict[str, Any] | None, tensors: Tensors, work: int) -> dict[str, Any]:
-        nodes = tensors.feat.shape[0]
-        stack: dict[str, Any] = {"matrix": self._square(matrix, nodes)}
+    def _stack(
+        self,
+        tensors: Tensors,
+        rows: int,
+        work: int,
+        saves: Sequence[str],
+        byproduct: Tensor | None,
+        saved: Tensor | None,
+        unread: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """The arrays of the `Stack` of csrc/calls.h, for an output of `rows` nodes."""
+        stack: dict[str, Any] = {}
         for (name, axes, dtype), tensor in zip(SPECS, tensors, strict=True):
             if tensor is None:
                 continue
@@ -209,107 +261,121 @@ class Plan:
                     tensor = tensor.to(self.real)
             elif name != "feat":
                 slices = 1 if tensor.shape[:1] == (1,) else self.layers
-                shape = tuple([(self.sizes | {"layers": slices}).get(axis, nodes) for axis in axes])
+                sizes = self.sizes | {"layers": slices, "nodes": rows}
+                shape = tuple(map(sizes.get, axes))
                 check_tensor(name, tensor, shape, (dtype or self.dtype,), self.device)
-            stack[name] = tensor.contiguous()
-        if (field := stack.get("field")) is not None:
-            stack["field"] = {"data": field, "stride": (len(field) > 1) * nodes * self.width}
+            stack[name] = tensor if name in unread else tensor.contiguous()
+        if tensors.field is not None:
+            stride = (len(tensors.field) > 1) * rows * self.width
+            stack["field"] = {"data": stack["field"], "stride": stride}
+        if self.bank is not None:
+            if (cols := tensors.feat.shape[0]) != rows or tensors.own is not None:
+                _check_destinations(self.bank, rows, cols, tensors.own is not None)
+            stack["bank"] = {"terms": byproduct, "own": stack.pop("own", None)}
+        elif tensors.own is not None:
+            raise ValueError("own must be None without a bank, got a tensor")
+        elif self.settings.feature_norm == "batch":
+            stack["moments"] = byproduct
+        if saved is not None:
+            for i, name in enumerate(saves):
+                stack[name] = saved.data_ptr() + i * self.layers * rows * self._row_bytes
         if work:
-            stack["work"] = workspace.borrow(self.device, work * nodes * self._row_bytes)
+            stack["work"] = workspace.borrow(self.device, work * rows * self._work_bytes)
         return stack
 
-    def _addresses(self, saved: Tensor, names: Sequence[str]) -> dict[str, int]:
-        start, step = saved.data_ptr(), self.layers * saved.shape[1] * self._row_bytes
-        return {name: start + i * step for i, name in enumerate(names)}
-
     def forward(
-        self, matrix: dict[str, Any] | None, tensors: Tensors, saves: Sequence[str] = ()
+        self, matrix: Csr, tensors: Tensors, saves: Sequence[str] = ()
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The `Outputs`, and in one buffer the arrays that `saves` names."""
+        feat, byproduct, saved = tensors.feat, None, None
+        rows = feat.shape[0] if self.bank is None or matrix is None else matrix["rows"]
+        out_shape, by_shape, saved_shape = result_shapes(tensors, self.settings, rows, saves)
+        if by_shape and self.bank is not None:
+            byproduct = workspace.empty(by_shape, self.dtype, self.device)
+        elif by_shape:
+            byproduct = feat.new_zeros(by_shape, dtype=self.real)
+        if saved_shape:
+            saved = workspace.empty(saved_shape, self.dtype, self.device)
         if self.is_general:
-            work = self._forward_work[self._moments is not None and not saves]
+            work = self._forward_work[byproduct is not None and not saves]
         else:
             work = self._forward_work[self.has_weight and "projected" not in saves]
-        stack, nodes, saved = self._stack(matrix, tensors, work), tensors.feat.shape[0], None
-        if saves:
-            shape = saved_slices(saves, self.layers), nodes, self.width
-            saved = workspace.empty(shape, self.dtype, self.device)
-            stack |= self._addresses(saved, saves)
-        out, moments = tensors.feat.new_empty((*self._out_axes, nodes, self.width)), None
-        if self._moments:
-            moments = stack["moments"] = out.new_zeros(self._moments, dtype=self.real)
-        if nodes and self.width:
+        stack = self._stack(tensors, rows, work, saves, byproduct, saved)
+        stack["matrix"], out = self._fitted(matrix, rows, feat.shape[0]), feat.new_empty(out_shape)
+        if rows and self.width:
             native.entry("forward", self.device)(self._forward, {"stack": stack, "out": out})
-        return out, moments, saved
+        return out, byproduct, saved
 
     def backward(
         self,
-        matrix: dict[str, Any] | None,
-        transposed: dict[str, Any] | None,
+        matrix: Csr,
+        transposed: Csr,
         tensors: Tensors,
         saves: Sequence[str],
-        moments: Tensor | None,
+        byproduct: Tensor | None,
         saved: Tensor | None,
         out_grad: Tensor,
         wanted: Sequence[bool],
     ) -> list[Tensor | None]:
-        """The `wanted` gradients, of the matrix's values and then of each of `tensors`."""
-        by_value = wanted[0] and self.order > 0
-        stack = self._stack(transposed, tensors, self._backward_work[by_value])
-        shape = tensors.feat.shape[0], self.width
-        whole = *self._out_axes, *shape
-        out_grad = checked_array("out_grad", out_grad, whole, self.dtype, self.device)
-        if saves:
-            whole = saved_slices(saves, self.layers), *shape
-            saved = checked_array("saved", saved, whole, self.dtype, self.device)
-            stack |= self._addresses(saved, saves)
+        """The `wanted` gradients, of the matrix's values and then of each of `tensors`.
+
+        `matrix` is needed for its own gradient, and to form `saved` again if that is None. A bank
+        reads neither feat nor own, and needs `transposed` only for feat's gradient.
+        """
+        cols, is_bank, device = tensors.feat.shape[0], self.bank is not None, self.device
+        rows = out_grad.shape[0] if is_bank and out_grad.ndim else cols
+        out_shape, by_shape, saved_shape = result_shapes(tensors, self.settings, rows, saves)
+        out_grad = checked_array("out_grad", out_grad, out_shape, self.dtype, device)
+        if by_shape:
+            name = "the saved terms" if is_bank else "moments"
+            byproduct = checked_array(name, byproduct, by_shape, self._byproduct_dtype, device)
+        if saved_shape:
+            saved = self.forward(matrix, tensors, saves)[2] if saved is None else saved
+            saved = checked_array("saved", saved, saved_shape, self.dtype, device)
+        by_value, unread = wanted[0] and self.order > 0, ("feat", "own") if is_bank else ()
+        work = self._backward_work[by_value]
+        stack = self._stack(tensors, rows, work, saves, byproduct, saved, unread)
+        stack["matrix"] = self._fitted(transposed, cols, rows)
         call: dict[str, Any] = {"stack": stack, "out_grad": out_grad}
-        if self._moments:
-            moments = checked_array("moments", moments, self._moments, self.real, self.device)
-            stack["moments"] = moments
+        if self.settings.feature_norm == "batch":
             # BatchNorm's other gradients are made from these two, wanted or not.
-            call["norm_weight_grad"], call["norm_bias_grad"] = moments.new_empty(
-                2, self.layers, self.width
-            )
+            sums = out_grad.new_empty((2, self.layers, self.width), dtype=self.real)
+            call["norm_weight_grad"], call["norm_bias_grad"] = sums
         grads: list[Tensor | None] = [None] * len(wanted)
-        runs = out_grad.numel() > 0
-        allocate = torch.empty_like if runs else torch.zeros_like
+        runs = rows and self.width
+        allocate = out_grad.new_empty if runs else out_grad.new_zeros
         if matrix is not None and wanted[0]:
-            grads[0] = (allocate if by_value else torch.zeros_like)(matrix["value"])
-            call["forward_matrix"] = self._square(matrix, shape[0])
+            grads[0] = (allocate if by_value else out_grad.new_zeros)(
+                matrix["entries"], dtype=self.real
+            )
+            call["forward_matrix"] = self._fitted(matrix, rows, cols)
             call["value_grad"] = grads[0] if by_value else None
-        for i, name in enumerate(Tensors._fields, 1):
-            if wanted[i]:
-                like = stack[name]
-                if name in self._shared:
-                    like = like.new_empty(self.layers, like.numel())
-                elif name == "field":
-                    like = like["data"].new_empty(like["data"].shape, dtype=self.real)
-                grads[i] = call[name + "_grad"] = allocate(like)
+        for i, (name, tensor) in enumerate(zip(Tensors._fields, tensors, strict=True), 1):
+            if tensor is not None and wanted[i]:
+                shape = (self.layers, *tensor.shape) if name in self._shared else tensor.shape
+                dtype = self.dtype if name in FEATURES else self.real
+                grads[i] = call[name + "_grad"] = allocate(shape, dtype=dtype)
         if runs:
-            native.entry("backward", self.device)(self._backward, call)
+            native.entry("backward", device)(self._backward, call)
         for name in self._shared:
             if wanted[i := Tensors._fields.index(name) + 1]:
-                grads[i] = call[name + "_grad"].sum(0).view_as(stack[name])
+                grads[i] = call[name + "_grad"].sum(0)
         return grads
 
 
 _plan = functools.lru_cache(maxsize=1024)(Plan)
 
 
-def is_linear(tensors: Tensors, settings: Settings) -> bool:
-    is_plain = settings.layers == 1 and settings.activation == "none" and tensors.seeds is None
-    return is_plain and not is_general(tensors, settings)
+def _check_bank(bank: Any, is_alone: bool) -> None:
+    check_choice("a bank's first term", bank.first, (0, check_int("its order", bank.order, 1)))
+    if not is_alone:
+        raise ValueError("a bank must be one layer with a weight and perhaps a bias, got another")
 
 
-def saved_fields(tensors: Tensors, settings: Settings, learns_filter: bool) -> tuple[str, ...]:
-    """The arrays, each (slices, nodes, width), that backward needs from forward."""
-    if is_general(tensors, settings):
-        return ("pre", "states") if settings.keep else ("pre",)
-    pre = () if is_linear(tensors, settings) else ("pre",)
-    return (*pre, "projected") if learns_filter and tensors.weight is not None else pre
-
-
-def saved_slices(saves: Sequence[str], layers: int) -> int:
-    """Each array has a slice for each layer, except that `states` has one for every second."""
-    return layers + (layers - 1) // 2 if "states" in saves else len(saves) * layers
+def _check_destinations(bank: Any, rows: int, cols: int, has_own: bool) -> None:
+    """For a bank whose destinations are not simply its sources."""
+    if bank.order > 1:
+        raise ValueError(f"a bank must have order 1 on a block or with own, got {bank.order}")
+    fewest = rows if not has_own and (bank.shift or not bank.first) else rows > 0
+    if cols < fewest:
+        raise ValueError(f"feat must have at least {fewest:d} rows for this bank, got {cols}")

@@ -48,6 +48,9 @@ map_only = _find("utils._pytree.tree_map_only", _map_by_fx)
 
 _is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included", _never)
 _PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch", None)
+is_tracing_before_dispatch = (
+    _never if _PRE_DISPATCH is None else functools.partial(_is_key_included, _PRE_DISPATCH)
+)
 _dispatch_mode = _find("_C._get_dispatch_mode", _nothing)
 _FAKE, _PROXY = (_find(f"_C._TorchDispatchModeKey.{key}", None) for key in ("FAKE", "PROXY"))
 _top_transform = _find("_C._functorch.peek_interpreter_stack", _nothing)
@@ -65,10 +68,6 @@ _GLOBAL_HOOKS = [_find(f"nn.modules.module._global_{name}", True) for name in _H
 _OWN_HOOKS = [f"_{name}" for name in _HOOKS]
 
 
-def is_tracing_before_dispatch() -> bool:
-    return _PRE_DISPATCH is not None and _is_key_included(_PRE_DISPATCH)
-
-
 def has_tracing_mode() -> bool:
     """Whether tensors are fake, or their ops are being written into a graph."""
     if is_tracing_before_dispatch():
@@ -81,8 +80,9 @@ def refuses_real_tensors() -> bool:
     return mode is not None and not getattr(mode, "allow_non_fake_inputs", False)
 
 
-def has_dual_level() -> bool:
-    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+def needs_single_hops() -> bool:
+    """Whether a function transform or forward-mode AD is on. The fused route supports neither."""
+    return is_transforming() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
