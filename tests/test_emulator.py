@@ -4,13 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
+from functools import cache, partial
 
 import emulator
 import pytest
 import torch
 from emulator import build
 from samples import TOLERANCE, assert_matches_reference, awkward_edges, call_with
+from test_cuda_general import check_layer
 
 from bifurdgl import poly_aggregate, prepare, reference
 from bifurdgl.nn import PolyStack
@@ -120,63 +121,143 @@ def test_probe(gpu):
     print("products on tensor cores:", gpu.count("products"))
 
 
-# name: (file, right text, wrong text, symptom)
+@pytest.mark.emulator
+def test_general_probe(gpu):
+    """The same for the general layer."""
+    cpu = torch.device("cpu")
+    check_layer(cpu, torch.float32, 200, [32, 32], 1, "batch")
+    check_layer(cpu, torch.float32, 20, [150], 1, "layer")
+
+
+# name: (file, right text, wrong text, symptom). The wrong text acts only where PLANTED is true, so
+# one build holds all of them.
 FAULTS = {
     "removed_barrier": (
         "pipeline.cuh",
         "__syncthreads();  // the operands are complete",
-        "//",
+        "if (!PLANTED) __syncthreads();  //",
         "is off by",
     ),
     "off_by_one": (
         "pack.cuh",
         "if (i < count) numbers.at[i] = from[i]",
-        "if (i <= count) numbers.at[i] = from[i]",
+        "if (i < count + PLANTED) numbers.at[i] = from[i]",
         "AddressSanitizer: heap-buffer-overflow",
     ),
-    "misaligned_load": ("pack.cuh", "% 16 == 0", "% 4 == 0", "misaligned address"),
+    "misaligned_load": ("pack.cuh", "% 16 == 0", "% (PLANTED ? 4 : 16) == 0", "misaligned address"),
     "divergent_barrier": (
         "pipeline.cuh",
         "__syncthreads();  // the first rows are marked",
-        "if (threadIdx.x < 200) __syncthreads();",
+        "if (!PLANTED || threadIdx.x < 200) __syncthreads();",
         "a barrier was not reached by all threads",
     ),
-    "wrong_mask": ("block.cuh", "0xffffffffu", "0x0000ffffu", "outside its mask"),
-    "shared_limit": ("device.cuh", "Size, limit)", "Size, limit / 8)", "could not launch a kernel"),
+    "wrong_mask": (
+        "block.cuh",
+        "inline constexpr unsigned whole_warp = 0xffffffffu;",
+        "#define whole_warp (PLANTED ? 0x0000ffffu : 0xffffffffu)",
+        "outside its mask",
+    ),
+    "shared_limit": (
+        "device.cuh",
+        "Size, limit)",
+        "Size, PLANTED ? limit / 8 : limit)",
+        "could not launch a kernel",
+    ),
     "dropped_low_product": (
         "tensor_product.cuh",
         "add(part, top.high, bottom.high, right.low);",
-        "",
+        "if (!PLANTED) add(part, top.high, bottom.high, right.low);",
         "output is off by",
     ),
     "divergent_product": (
         "tensor_product.cuh",
         "if (height > 16)",
-        "if (height > 16 + 16 * seat.t)",
+        "if (height > 16 + PLANTED * 16 * seat.t)",
         "a product was not reached by its whole warp",
     ),
     "early_read_of_a_copy": (
         "pipeline.cuh",
         "finish_copies();\n  __syncthreads();  // the first entries",
-        "__syncthreads();  // the first entries",
+        "if (!PLANTED) finish_copies();\n  __syncthreads();  // the first entries",
         "Segmentation fault",  # an index that has not arrived is -1
     ),
-    "hurried_launch": ("launcher.cuh", "= turn_ == 0;", "= true;", "a launch may be unfinished"),
-    "no_wait": ("reduction.cuh", "await_previous_launch();", "", "did not wait for the previous"),
+    "hurried_launch": (
+        "launcher.cuh",
+        "= turn_ == 0;",
+        "= PLANTED || turn_ == 0;",
+        "a launch may be unfinished",
+    ),
+    "no_wait": (
+        "reduction.cuh",
+        "await_previous_launch();",
+        "if (!PLANTED) await_previous_launch();",
+        "did not wait for the previous",
+    ),
+}
+GENERAL_FAULTS = {
+    "removed_barrier_between_groups": (
+        "rows.cuh",
+        "__syncthreads();  // the upper half",
+        "if (!PLANTED) __syncthreads();  //",
+        "output is off by",
+    ),
+    "moments_of_rows_beyond_the_last": (
+        "update.cuh",
+        "parts && spot.row < plan.rows",
+        "parts && (PLANTED || spot.row < plan.rows)",
+        "output is off by",
+    ),
+    "variance_without_the_gap_between_slices": (
+        "norm.cuh",
+        "return part[1] + R(",
+        "return part[1] + !PLANTED * R(",
+        "output is off by",
+    ),
+    "sums_read_while_in_parts": (
+        "general_launcher.cuh",
+        "this->finish();",
+        "if (!PLANTED) this->finish();",
+        "gradient is off by",
+    ),
+    "early_row_kernel": (
+        "device.cuh",
+        "overlaps_ = false;",
+        "overlaps_ = PLANTED;",
+        "did not wait for the previous",
+    ),
+    "early_product_after_a_row_kernel": (
+        "device.cuh",
+        "&& overlaps_;",
+        "&& (overlaps_ || (PLANTED && grid.threads == 128));",  # those of width 32
+        "a launch overlaps a kernel that must end first",
+    ),
 }
 
 
-def probe_with(label, name, right, wrong, sanitized=False):
-    """Runs test_probe on float32 kernels in which one text is replaced."""
+def build_with(label, changes, sanitized=False):
+    """The emulator, with these texts replaced in its float32 kernels."""
     sources = build.CACHE / label
     shutil.copytree(build.ROOT / "csrc", sources, dirs_exist_ok=True)
-    path = sources / "cuda" / name
-    assert path.read_text().count(right) == 1
-    path.write_text(path.read_text().replace(right, wrong))
-    module = build.build(sanitized, sources / "cuda" / "float32.cu")
-    environment = build.sanitizer_environment() if sanitized else os.environ
+    for name, right, wrong in changes:
+        path = sources / "cuda" / name
+        assert path.read_text().count(right) == 1
+        path.write_text(path.read_text().replace(right, wrong))
+    return build.build(sanitized, sources / "cuda" / "float32.cu")
+
+
+@cache
+def faulty_build(sanitized):
+    changes = [
+        (name, right, wrong.replace("PLANTED", f'emulator::is_planted("{fault}")'))
+        for fault, (name, right, wrong, _) in (FAULTS | GENERAL_FAULTS).items()
+    ]
+    return build_with("faults", changes, sanitized)
+
+
+def run_probes(module, probes, environment):
+    command = [sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider"]
     return subprocess.run(
-        [sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider", f"{__file__}::test_probe"],
+        [*command, *(f"{__file__}::{probe}" for probe in probes)],
         env={**environment, "BIFURDGL_EMULATOR": str(module)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -184,15 +265,24 @@ def probe_with(label, name, right, wrong, sanitized=False):
     )
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FAULTS | GENERAL_FAULTS)
 def test_a_planted_fault_is_caught(fault):
-    *change, symptom = FAULTS[fault]
-    probe = probe_with(fault, *change, sanitized="Sanitizer" in symptom)
+    symptom = (FAULTS | GENERAL_FAULTS)[fault][-1]
+    sanitized = "Sanitizer" in symptom
+    environment = build.sanitizer_environment() if sanitized else os.environ
+    probes = ["test_probe" if fault in FAULTS else "test_general_probe"]
+    probe = run_probes(faulty_build(sanitized), probes, {**environment, "PLANTED_FAULT": fault})
     assert probe.returncode != 0
     assert symptom in probe.stdout
 
 
-def test_a_gpu_without_tensor_cores_passes_the_same_probe():
-    probe = probe_with("plain_products", "product.cuh", "has_tensor_cores &&", "false &&")
+def test_the_faulty_build_passes_until_a_fault_is_chosen():
+    probe = run_probes(faulty_build(False), ["test_probe", "test_general_probe"], os.environ)
+    assert probe.returncode == 0, probe.stdout
+
+
+def test_a_gpu_without_tensor_cores_passes_the_same_probes():
+    module = build_with("plain_products", [("product.cuh", "has_tensor_cores &&", "false &&")])
+    probe = run_probes(module, ["test_probe", "test_general_probe"], os.environ)
     assert probe.returncode == 0, probe.stdout
     assert "products on tensor cores: 0\n" in probe.stdout

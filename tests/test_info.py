@@ -30,6 +30,17 @@ def test_the_check_fails_on_a_wrong_kernel(monkeypatch, capsys, wrong):
     assert "cpu float32       FAILED" in capsys.readouterr().out
 
 
+def test_the_check_fails_if_only_the_general_layer_is_wrong(monkeypatch):
+    right = self_check.PolyStack
+
+    def wrong(*sizes, **options):
+        return right(*sizes, **options | ({"keep": 0.1} if "keep" in options else {}))
+
+    monkeypatch.setattr(self_check, "PolyStack", wrong)
+    monkeypatch.setattr(self_check, "_WIDTHS", (7,))
+    assert not any(outcome.passed for outcome in self_check.check_kernels(torch.device("cpu")))
+
+
 @pytest.mark.parametrize(("driver", "is_old"), [(12040, True), (13000, False), (0, False)])
 def test_info_tells_when_the_driver_is_too_old(monkeypatch, capsys, driver, is_old):
     monkeypatch.setattr(native, "HAS_CUDA", True)

@@ -113,7 +113,8 @@ class Rows {
   }
 
   // Merges the block's groups in pairs, lane by lane, into the first one's `own`. Every thread must
-  // call this, with room in shared memory for one `Value` each.
+  // call this, with room in shared memory for one `Value` each. It may be called again at once:
+  // each round has slots of its own, so the other rounds' barriers lie between a slot's two uses.
   template <class Value, class Merge>
   BIFURDGL_DEVICE void merge_groups(Value& own, Merge merge) const {
     Value* const exchange = reinterpret_cast<Value*>(shared_memory()) + team.thread;
@@ -123,7 +124,6 @@ class Rows {
       __syncthreads();  // the upper half has handed over
       if (team.group() < half) merge(own, exchange[half * team.lanes]);
     }
-    __syncthreads();  // the exchange is free again
   }
 
   // Leaves the block's part of one row of a gradient. Every thread must call this.

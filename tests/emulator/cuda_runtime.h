@@ -79,6 +79,8 @@ void finish_copies();
 void admit_next_launch();
 void await_previous_launch();
 void read_earlier_results();
+// Whether the environment's PLANTED_FAULT names this one of test_emulator.py's faults.
+bool is_planted(const char* fault);
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& thread);

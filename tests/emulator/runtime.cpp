@@ -231,6 +231,11 @@ void read_earlier_results() {
 
 void await_previous_launch() { fibres[threadIdx.x].has_awaited = true; }
 
+bool is_planted(const char* fault) {
+  static const char* const planted = std::getenv("PLANTED_FAULT");
+  return planted && !std::strcmp(planted, fault);
+}
+
 cudaError_t allow_shared(const void* kernel, int bytes) {
   if (bytes > shared_limits[current_device]) return cudaErrorInvalidValue;
   const std::lock_guard lock(one_launch_at_a_time);
