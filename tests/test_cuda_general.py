@@ -32,7 +32,9 @@ def results(stack, graph, feat):
     return out, *torch.autograd.grad(out, [feat, *stack.parameters()], feat)
 
 
-def check_layer(device, dtype, nodes, sizes, order, feature_norm, by_channel=True, shifted=None):
+def check_layer(
+    device, dtype, nodes, sizes, order, feature_norm, by_channel=True, shifted=None, bias=True
+):
     """One native call each way against the reference. With one of `sizes`, it has no weight.
 
     The input named `shifted` lies at an odd address.
@@ -41,7 +43,9 @@ def check_layer(device, dtype, nodes, sizes, order, feature_norm, by_channel=Tru
     keep = 0.6 if sizes[0] == width else 0.0
     inputs = {"feat": torch.randn(nodes, sizes[0]), "field": torch.randn(1, nodes, width) / 2}
     inputs["coeffs"] = (0.5 + torch.rand(1, order + 1, *[width] * by_channel)) / (order + 1)
-    inputs |= {"bias": torch.randn(1, width) / 4, "edge_weight": torch.rand(edges.shape[1]) + 0.1}
+    inputs["edge_weight"] = torch.rand(edges.shape[1]) + 0.1
+    if bias:
+        inputs["bias"] = torch.randn(1, width) / 4
     if len(sizes) == 2:
         inputs["weight"] = torch.randn(1, *sizes) / sizes[0] ** 0.5
     if feature_norm:
@@ -144,7 +148,8 @@ def test_launches_are_few_and_none_starts_early(monkeypatch, feature_norm, by_ch
 @pytest.mark.parametrize("width", [32, 128])
 def test_many_rows_for_each_block(feature_norm, width):
     device = torch.device("cuda", torch.cuda.current_device())
-    check_layer(device, torch.float32, 30_000, [width, width], 2, feature_norm)
+    bias = feature_norm != "batch"  # whose gradient is then only the rounding of 30,000 terms
+    check_layer(device, torch.float32, 30_000, [width, width], 2, feature_norm, bias=bias)
 
 
 @pytest.mark.cuda
