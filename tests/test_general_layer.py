@@ -35,6 +35,7 @@ from samples import (
 from bifurdgl import poly_aggregate, prepare, reference
 from bifurdgl.activations import NAMES
 from bifurdgl.nn import PolyConv, PolyStack
+from bifurdgl.runtime import native
 
 NODES = 61
 EDGES = awkward_edges(NODES)
@@ -109,13 +110,16 @@ def test_any_order_with_learned_edge_weights(device, order, basis, feature_norm)
 @pytest.mark.parametrize("width", [7, 32, 64, 100, 150])
 def test_any_width_and_dtype(device, width, dtype, feature_norm):
     stack = PolyStack(width, 3, 2, feature_norm=feature_norm, dropout=0.2, **EVERYTHING)
-    check(device, dtype, stack, all_layers=width % 32 > 0)
+    fused = native.fuses_product(device, dtype, width, width)  # a GPU has a limit
+    check(device, dtype, stack, all_layers=width % 32 > 0, fused=fused)
 
 
 @each_norm
 @pytest.mark.parametrize("width", [1, 2, 520])
 def test_the_narrowest_and_widest_rows(device, width, feature_norm):
-    check(device, torch.float64, PolyStack(width, 2, feature_norm=feature_norm, **EVERYTHING))
+    stack = PolyStack(width, 2, feature_norm=feature_norm, **EVERYTHING)
+    fused = native.fuses_product(device, torch.float64, width, width)
+    check(device, torch.float64, stack, fused=fused)
 
 
 @each_norm
