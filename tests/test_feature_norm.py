@@ -134,6 +134,21 @@ def test_a_mean_of_1000_times_the_spread(device, nodes, width, source, feature_n
         assert_near(ours[name], expected, tolerance, name)
 
 
+@pytest.mark.parametrize("width", [1, 2, 32])
+@pytest.mark.parametrize("outliers", [slice(1), slice(0, None, 192), slice(2000, None)], ids=str)
+def test_the_variance_does_not_depend_on_where_outliers_lie(device, outliers, width):
+    """Sums of squares taken about an outlying row would cancel."""
+    stack = PolyStack(width, 1, 0, feature_norm="batch").to(device)
+    torch.nn.init.zeros_(stack.weight)
+    torch.nn.init.zeros_(stack.running_var)
+    field = torch.randn(3000, width)
+    field[outliers] += 300
+    stack(NO_EDGES, field.to(device), field=field.to(device))
+    # The bound of a sum of a few hundred rounded squares.
+    tolerance = 16 * torch.finfo(torch.float32).eps
+    assert_near(10 * stack.running_var[0], field.double().var(0), tolerance, "variance")
+
+
 @each_norm
 def test_half_precision_whose_squares_overflow(device, feature_norm):
     stack = PolyStack(16, 2, feature_norm=feature_norm)

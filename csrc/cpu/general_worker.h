@@ -79,11 +79,19 @@ class GeneralWorker : public Worker<T> {
     this->for_each_tile(hop.sum, this->share(hop.sum, 0), nullptr, [&](int64_t row, int64_t rows) {
       mix_tile(hop, {row, rows, width}, tile);
       if (!hop.moments) return;
-      std::fill_n(sums, 2 * width, 0);
-      measure_columns(tile, {row, rows, width}, sums);
+      // Squares are taken about the mean so far, as about an outlying row they would cancel.
+      R* const origins = statistics;
+      if (own[0].count == 0) {
+        std::copy_n(tile, width, origins);
+        measure_columns(tile, {row, rows, width}, origins, sums);
+        for (int64_t column = 0; column < width; ++column) origins[column] += sums[column] / rows;
+      }
+      measure_columns(tile, {row, rows, width}, origins, sums);
       for (int64_t column = 0; column < width; ++column) {
         const double sum = sums[column], shift = sum / rows;
-        own[column].add({double(rows), tile[column] + shift, sums[width + column] - sum * shift});
+        own[column].add(
+            {double(rows), origins[column] + shift, sums[width + column] - sum * shift});
+        origins[column] = own[column].mean;
       }
     });
     this->finish_hop();

@@ -49,11 +49,13 @@ __attribute__((noinline)) void measure_rows(const R* z, const Tile tile, R* mean
   for (int64_t row = 0; row < tile.rows; ++row) inverse[row] = inverse_deviation(inverse[row]);
 }
 
-// Adds up each column's distances from the tile's first row, and behind them their squares.
+// Adds up each column's distances from its origin, and behind them their squares.
 template <class R>
-__attribute__((noinline)) void measure_columns(const R* z, const Tile tile, R* sums) {
+__attribute__((noinline)) void measure_columns(const R* z, const Tile tile, const R* origins,
+                                               R* sums) {
+  std::fill_n(sums, 2 * tile.width, 0);
   for_each_strip<R>(tile, [&](int64_t column, auto part, auto each_row) BIFURDGL_LAMBDA {
-    const Vec<R> origin = load(z + column, part);
+    const Vec<R> origin = load(origins + column, part);
     Vec<R> sum{}, squares{};
     each_row([&](int64_t, int64_t at) BIFURDGL_LAMBDA {
       const Vec<R> distance = load(z + at, part) - origin;
