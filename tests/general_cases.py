@@ -114,8 +114,10 @@ def check_stack(
         given = learned | {name: t.double() for name, t in fixed.items()} | expected[-1]
         return call_reference(stack, graph, masks, all_layers=all_layers, **given)
 
+    # A norm undoes the scale of the filter, and BatchNorm the bias.
+    cancelled = ("coeffs", "bias") if may_cancel and stack.feature_norm else ()
     with only_fused() if fused else contextlib.nullcontext() as calls:
-        assert_matches_reference(ours, exact, inputs, device, dtype, may_cancel)
+        assert_matches_reference(ours, exact, inputs, device, dtype, may_cancel, cancelled)
     if fused:
         runs = calls.count("backward")
         assert 1 <= runs <= (math.ceil(math.sqrt(2 * stack.num_layers)) if stack.checkpoint else 1)

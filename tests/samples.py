@@ -91,20 +91,23 @@ def assert_as_near_as_stock(actual, compute, dtype):
             assert_near(ours, expected, tolerance, f"result {place}")
 
 
-def assert_matches_reference(ours, reference, inputs, device, dtype, may_cancel=False):
+def assert_matches_reference(
+    ours, reference, inputs, device, dtype, may_cancel=False, cancelled=()
+):
     """Compare values and every gradient. Both functions take `inputs` as keywords.
 
     In half precision the bound comes from the error that `reference` makes in that precision.
 
     Of many random inputs, some give a result that cancels to nothing, while its terms' rounding
     stays. With `may_cancel`, errors are a share of those terms: 1 for the output, and for a
-    gradient of a few long sums, its size under other probes.
+    gradient of a few long sums, its size under other probes. The gradients of the inputs in
+    `cancelled` may cancel under every probe, so only stock PyTorch's error shows their terms' size.
     """
     inputs = {name: tensor.to(dtype) for name, tensor in inputs.items()}
     mine = {name: t.detach().to(device).requires_grad_() for name, t in inputs.items()}
     out = ours(**mine)
     # The error of a few numbers varies widely, so stock PyTorch's is taken under several probes.
-    count = 8 if dtype in HALVES else 4 if may_cancel else 1
+    count = 8 if dtype in HALVES or cancelled else 4 if may_cancel else 1
     generator = torch.Generator().manual_seed(1)
     probes = [torch.randn(out.shape, generator=generator).to(dtype) for _ in range(count)]
     options = {"allow_unused": True, "materialize_grads": True, "retain_graph": True}
@@ -121,7 +124,8 @@ def assert_matches_reference(ours, reference, inputs, device, dtype, may_cancel=
         return [value[None], *map(torch.stack, zip(*grads, strict=True))]
 
     exact = reference_results(contextlib.nullcontext())
-    stock = reference_results(StoredIn(dtype)) if dtype in HALVES else None
+    is_earned = dtype in HALVES or (cancelled and dtype == torch.float32)
+    stock = reference_results(StoredIn(dtype)) if is_earned else None
     grads = torch.autograd.grad(out, list(mine.values()), probes[0].to(device), **options)
     names = ["output", *(f"{name}'s gradient" for name in inputs)]
     for place, (name, actual, expected) in enumerate(zip(names, [out, *grads], exact, strict=True)):
@@ -132,8 +136,11 @@ def assert_matches_reference(ours, reference, inputs, device, dtype, may_cancel=
             floor = max(floor, largest(expected[:4]))
         tolerance = TOLERANCE[dtype]
         if stock is not None:
-            size = max(floor, largest(expected[0]))
-            tolerance = earned_tolerance(dtype, largest(stock[place] - expected), size)
+            size, stock_error = max(floor, largest(expected[0])), largest(stock[place] - expected)
+            if dtype in HALVES:
+                tolerance = earned_tolerance(dtype, stock_error, size)
+            if place and list(inputs)[place - 1] in cancelled:
+                tolerance += STOCK_FACTOR * stock_error / size
         assert_near(actual, expected[0], tolerance, name, floor)
 
 

@@ -369,7 +369,11 @@ def test_random_cases(device, data):
     )
     activation = pick(None, *(name for name in NAMES if exact or name != "relu"))
     stack = PolyStack(width, layers, between(0, 4), activation, **options).train(pick(True, False))
-    tensors = random_tensors(stack, (nodes, width), pick(*FIELDS), pick(None, graph.shape[1]))
+    # At λ = 0 the terms of a Chebyshev filter may cancel, and leave a norm only their rounding.
+    needs_field = feature_norm and options["basis"] == "chebyshev" and not exact
+    field = pick(*FIELDS[1:] if needs_field else FIELDS)
+    tensors = random_tensors(stack, (nodes, width), field, pick(None, graph.shape[1]))
+    # At order 0 the edge weights have no part in the result, so something else must be learned.
     names = [name for name in tensors if name != "edge_weight"]
     frozen = data.draw(st.sets(st.sampled_from(list(tensors)), max_size=len(names) - 1))
     case = device, dtype, graph, stack, tensors, frozen, pick(False, True), pick(*LAYOUTS)
