@@ -106,6 +106,7 @@ class Residual(stacks.Problem):
 
     layer = staticmethod(residual_layer)
     forms = (*rivals.FORMS, rivals.FOLDED)
+    drifts = True  # rounding flips a few of ReLU's slopes in every layer
 
     def __init__(self, cell: Cell) -> None:
         super().__init__(cell)

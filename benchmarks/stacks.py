@@ -38,6 +38,7 @@ class Problem:
 
     layer = staticmethod(rivals.layer)
     forms: Sequence[str] = tuple(rivals.FORMS)
+    drifts = False  # whether sound contenders part ways at full depth
 
     def __init__(self, cell: Cell) -> None:
         self.cell, self.dtype = cell, getattr(torch, cell.dtype)
@@ -183,7 +184,7 @@ class Problem:
         best = fastest({variant: entry.step for variant, entry in shallow.items()}, cell.device)
         entry = replace(variants[best](self.layers, cell.dropout), variant=best, error=errors[best])
         # Masks differ between contenders, and half precision drifts apart with depth.
-        if cell.dropout or self.dtype.itemsize == 2:
+        if cell.dropout or self.dtype.itemsize == 2 or self.drifts:
             entry.answer = None
         entry.role = "context" if name == TWIN else ""
         return entry

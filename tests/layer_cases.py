@@ -32,7 +32,7 @@ CASES += [
     ("GINConv", {"aggregator_type": "mean", "apply_func": torch.sin, "init_eps": 0.5}),
 ]
 IDS = [f"{name}{i}" for i, (name, _) in enumerate(CASES)]
-# PolyStack's and PolyGNN's options for a relaxation.
+# PolyStack's options for a relaxation.
 RELAXATION = {"keep": 0.5, "step": 0.5, "period": 2, "channel_filter": True, "dropout": 0.3}
 
 

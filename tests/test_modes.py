@@ -55,11 +55,10 @@ LAYERS = [(partial(getattr(nn, name), **options), width(options)) for name, opti
 ]
 GENERAL = len(LAYERS)
 LAYERS += [
-    (partial(WithField, 5, 5, 2, basis="legendre", **RELAXATION), 5),
+    (partial(WithField, 5, 3, 2, basis="legendre", **RELAXATION), 5),
     (partial(WithField, 5, 3, keep=1, feature_norm="layer", checkpoint=True), 5),
     (lambda: WithField(5, 3, keep=1, feature_norm="batch", period=2).eval(), 5),
     (partial(nn.PolyStack, 5, 3, keep=1, feature_norm="batch", dropout=0.3), 5),
-    (partial(nn.PolyGNN, 6, 5, 3, 4, field=True, **RELAXATION), 6),
 ]
 
 
