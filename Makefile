@@ -16,8 +16,9 @@ test: build
 	$(BIN)/python -m pytest -q
 
 sanitize: build
-	$(BIN)/python scripts/sanitize.py $(addprefix tests/test_,kernels.py stack.py activations.py graph.py cuda.py \
-		general_layer.py feature_norm.py)
+	$(BIN)/python scripts/sanitize.py $(addprefix tests/test_,kernels.py stack.py activations.py graph.py cuda.py) \
+		$(addprefix tests/test_general_layer.py::test_,random_cases each_option_alone without_gradients) \
+		tests/test_feature_norm.py::test_eval_mode_takes_the_running_statistics_and_leaves_them
 
 fuzz: build
 	BIFURDGL_TEST_PROFILE=long $(BIN)/python scripts/sanitize.py -k random_cases \

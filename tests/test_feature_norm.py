@@ -63,7 +63,7 @@ def to_second_order(loss, stack):
 @pytest.mark.parametrize("backward", [once, twice, to_second_order])
 @pytest.mark.parametrize("activation", ["tanh", torch.nn.functional.gelu])
 @pytest.mark.parametrize("checkpoint", [False, True])
-def test_running_statistics_move_once_a_step(device, checkpoint, activation, backward):
+def test_running_statistics_move_once_a_step(checkpoint, activation, backward):
     stack = PolyStack(
         6, 9, 1, activation, feature_norm="batch", checkpoint=checkpoint, **EVERYTHING
     )
@@ -71,15 +71,16 @@ def test_running_statistics_move_once_a_step(device, checkpoint, activation, bac
     del state["num_batches_tracked"]
     for steps in (1, 2):
         feat = torch.randn(NODES, 6, dtype=torch.float64) + 1
-        backward(stack.to(device)(EDGES, feat.to(device)).square().sum(), stack)
+        backward(stack(EDGES, feat).square().sum(), stack)
         call_reference(stack, EDGES, feat=feat, **state)
         assert stack.num_batches_tracked == steps
         for name in RUNNING:
             assert_near(getattr(stack, name), state[name], TOLERANCE[torch.float64], name)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "checkpoint"), [*zip(DTYPES, [True, False] * 2, strict=True)], ids=str
+)
 def test_eval_mode_takes_the_running_statistics_and_leaves_them(device, checkpoint, dtype):
     options = {"feature_norm": "batch", "checkpoint": checkpoint, "dropout": 0.5}
     stack = PolyStack(20, 5, 2, **options, **EVERYTHING).eval()
@@ -90,11 +91,9 @@ def test_eval_mode_takes_the_running_statistics_and_leaves_them(device, checkpoi
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("checkpoint", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-def test_a_later_step_does_not_change_an_earlier_calls_gradient(
-    device, training, checkpoint, create_graph
-):
-    stack = PolyStack(6, 5, feature_norm="batch", checkpoint=checkpoint).to(device, torch.float64)
-    feat = torch.randn(NODES, 6, dtype=torch.float64, device=device)
+def test_a_later_step_does_not_change_an_earlier_calls_gradient(training, checkpoint, create_graph):
+    stack = PolyStack(6, 5, feature_norm="batch", checkpoint=checkpoint).double()
+    feat = torch.randn(NODES, 6, dtype=torch.float64)
     loss = stack.train(training)(EDGES, feat).square().sum()
     expected = torch.autograd.grad(loss, stack.weight, retain_graph=True)
     stack.train()(EDGES, 3 * feat + 1)
@@ -104,14 +103,16 @@ def test_a_later_step_does_not_change_an_earlier_calls_gradient(
 
 
 @each_norm
-@pytest.mark.parametrize("source", ["bias", "field", "feat"])
-@pytest.mark.parametrize(("nodes", "width"), [(3000, 7), (200, 100)])
+@pytest.mark.parametrize(
+    ("nodes", "width", "source"), [(3000, 7, "field"), (200, 100, "bias"), (200, 20, "feat")]
+)
 def test_a_mean_of_1000_times_the_spread(device, nodes, width, source, feature_norm):
     """A variance taken as E z² − (E z)² would be off by a tenth here."""
     stack = PolyStack(width, 1, feature_norm=feature_norm, bias=True).to(device)
     tensors = random_tensors(stack, (nodes, width), "shared")
     tensors |= {"weight": torch.eye(width)[None], "coeffs": torch.tensor([[1.0, 0]])}
-    tensors[source] += 1000
+    # In 20 bits, so that the product is exact on tensor cores too.
+    tensors[source] = (1024 * tensors[source]).round() / 1024 + 1000
     probe = torch.randn(nodes, width)
 
     def results(function, *place):

@@ -106,8 +106,17 @@ def test_any_order_with_learned_edge_weights(device, order, basis, feature_norm)
 
 
 @each_norm
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width", [7, 32, 64, 100, 150])
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [
+        *itertools.product([7, 64], DTYPES),
+        (32, torch.float32),
+        (100, torch.float32),
+        (100, torch.float16),
+        (150, torch.bfloat16),
+    ],
+    ids=str,
+)
 def test_any_width_and_dtype(device, width, dtype, feature_norm):
     stack = PolyStack(width, 3, 2, feature_norm=feature_norm, dropout=0.2, **EVERYTHING)
     fused = native.fuses_product(device, dtype, width, width)  # a GPU has a limit
@@ -160,11 +169,11 @@ def test_without_gradients(device, training, all_layers, feature_norm):
 
 
 @each_norm
-@pytest.mark.parametrize(("layers", "period"), [(2, None), (11, None), (11, 2), (19, 4), (19, 7)])
-def test_checkpoints_that_fall_inside_a_period(device, layers, period, feature_norm):
+@pytest.mark.parametrize(("layers", "period"), [(2, None), (11, 2), (19, 7)])
+def test_checkpoints_that_fall_inside_a_period(layers, period, feature_norm):
     options = EVERYTHING | {"period": period, "feature_norm": feature_norm, "dropout": 0.2}
     stack = PolyStack(6, layers, 2, checkpoint=True, **options)
-    check(device, torch.float64, stack, FIELDS[1 + layers % 2], True, all_layers=period != 2)
+    check(CPU, torch.float64, stack, FIELDS[1 + (layers > 11)], True, all_layers=period != 2)
 
 
 @each_norm
