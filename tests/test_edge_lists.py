@@ -68,6 +68,28 @@ def test_any_name_that_a_csv_writer_quotes_comes_back(tmp_path_factory, pairs, s
         assert edges_of(tmp_path_factory.getbasetemp(), text.getvalue()) == dict.fromkeys(pairs, 1)
 
 
+@settings(seeded, max_examples=30)
+@given(
+    rows=st.lists(
+        st.tuples(st.integers(0, 9), st.sampled_from(["", ",", ",x", ',"a\nb"', ",x,,", ',,""'])),
+        min_size=1,
+        max_size=8,
+    ),
+    block=st.sampled_from([1, 20, 2**22]),
+)
+def test_rows_of_uneven_length_keep_their_places(tmp_path_factory, rows, block):
+    folder, lines = tmp_path_factory.getbasetemp(), ["from,to,note", *["0,0,x"] * 4]
+    lines += [f"{i + 1},{target}{tail}" for i, (target, tail) in enumerate(rows)]
+    expected = [("0", "0"), *((str(i + 1), str(row[0])) for i, row in enumerate(rows))]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(table, "_SAMPLE_LINES", 5)
+        patch.setattr(table, "_BLOCK_CHARACTERS", block)
+        assert edges_of(folder, "\n".join(lines)) == dict.fromkeys(expected, 1)
+        for bad in ("7", "7,8,x,y", '7,"8"9'):
+            with pytest.raises(DatasetError, match=f"row {len(lines) + 1}: "):
+                edges_of(folder, "\n".join([*lines, bad, "0,0,x"]))
+
+
 def test_a_long_file_is_read_in_blocks_that_keep_quoted_lines_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "_BLOCK_CHARACTERS", 50)
     rows = [f'{i},{i + 1},"two\nlines"' if i > 900 else f"{i},{i + 1}," for i in range(1500)]
@@ -94,6 +116,10 @@ def test_a_long_file_is_read_in_blocks_that_keep_quoted_lines_whole(tmp_path, mo
         '"","from","to"\n"1",1,2\n"2",2,3\n',
         "1.000e+00 2.000e+00\n2.000e+00 3.000e+00\n",
         "source,target\n1,2.0\n2,3.0\n",
+        "1E+00\t2E+00\n2E+00\t3E+00\n",
+        'from,to,note\n1,2,he said "hi\n2,3,bye\n',
+        '"my\nnote",from,to\n"a b\nc d\ne f",1,2\n"a b\nc d\ne f",2,3\n',
+        "  1   2  \n  2   3\n",
         '"1","2",\n,,\n"2","3",\n"2","3",\n',
         '"1" , "2"\n"2" , "3"\n',
         "1 2 # first\n#a comment\n2 3\n",
@@ -150,6 +176,10 @@ def test_what_networkx_writes(tmp_path, delimiter, data):
         ("from,to\n1.0,1.00\n1.00,1.0\n", "1.0>1.00 1.00>1.0"),
         ("% bip unweighted\n1 1\n1 2", "left_1>right_1 left_1>right_2"),
         ("0,1\n1,2", "0>1 1>2"),
+        ('from, to\n5", "q"\na, b\nb, c', '5">q a>b b>c'),
+        ('"from","to"\n99999,1e+05\n100000,7', "99999>100000 100000>7"),
+        ("from,to\n1,1\n2.0,0x10", "1>1 2.0>0x10"),
+        ('from,to\n"""",""""', '">"'),
         ("the of\nof the\nfrom to\nto be", "the>of of>the from>to to>be"),
         ("ann,bob\nbob,1\n1,2\n2,3", "ann>bob bob>1 1>2 2>3"),
         ("a b\nb c 1\nc d 1", "a>b b>c c>d"),
@@ -173,6 +203,9 @@ def test_repeats_add_up_if_and_only_if_there_are_weights(tmp_path):
         ("from,to\na,b\n#c,d\n", "took 1 lines that start with # or % for rows"),
         ("from,to,weight\na,b,\nb,c,2\n", "filled in 1 missing weights with 1"),
         ("user,friend\nann,bob\n", "took the first row, ['user', 'friend'], for an edge"),
+        ("0,1\n0,2\n1,2\n", "for an edge (pass --header if these are pandas' default titles)"),
+        ("from,to\nann,NA\n", "kept 1 unusual names as nodes, such as 'NA'"),
+        ("1 2\n2 3\n3 4\n(3 rows)", "kept 2 unusual names as nodes, such as '(3'"),
         ("from,to\nann,bob\nBOB,cy\n", "kept apart 1 names that differ from another only in case"),
     ],
 )
@@ -218,9 +251,17 @@ def test_the_weights_can_be_any_column(tmp_path):
         ("1 2\n2 3\n3 4\n4", "row 4: .*expected a source and a target"),
         ("1 2\n2 3 5\n3 4\n4 5", "row 2: .*expected only 2 fields"),
         ("source,target\n1,2,5\n2,3,7", "row 2: .*expected only 2 fields"),
+        ("source,target\n1,2,5\n#c,2\n2,3,7", "row 2: .*expected only 2 fields"),
         ('from,to\na,"b\nb,c\n', "row 2: expected quotes around whole fields"),
         ("from,to\na,b\nfrom,to\n", "not the header again"),
         ("0,1\n10,20\n20,30", "--header or --no-header"),
+        ("0,1\n1,2\n1,3\n2,3\n3,4\n4,1", "--header or --no-header"),
+        ("0 1\n" + "a b\nb c\n" * 5, "--header or --no-header"),
+        ("#Drug Gene\nx y\n" + "a b\nb c\n" * 50, "--header or --no-header"),
+        ("3 3 10\n" + "1 2 0.5\n2 3 1\n" * 5, "row 1: .*not the graph's size"),
+        ("0,1,1,2,3,4\n1,0,2,1,4,3", "edge_index"),
+        ("from,to\n1,2\n2,NA", "row 3: .*not a missing value"),
+        ("Ann Lee E1\nBob Ray E2", "a space needs quotes"),
         ('from,to,w\na,b,"1,200"', "no thousands separator"),
         ("V1,V2\n" + "a,b\nb,c\n" * 5, "--header or --no-header"),
         (",2\n2,3\n3,4\n", "row 1: .*expected a source"),

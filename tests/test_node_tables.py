@@ -46,6 +46,10 @@ def test_node_table(tmp_path):
         (",user,age,label\n0,ann,31,y\n1,bob,27,n", {}),
         (",age,label\nann,31,y\nbob,27,n", {}),
         ("Unnamed: 0,id,age,label\n0,ann,31,y\n1,bob,27,n", {}),
+        ("index,id,age,label\n0,ann,31,y\n1,bob,27,n", {}),
+        ('"","X","id","age","label"\n"1",1,"ann",31,"y"\n"2",2,"bob",27,"n"', {}),
+        ("id,age,label\n-,years,-\nann,31,y\nbob,27,n", {}),
+        ("id,age,label\nann,31,y\nbob,27,n\nTotal,58,\nMean,29,\nSource: a census", {}),
         ('"age" "label"\n"ann" 31 "y"\n"bob" 27 "n"', {}),
         ("age label\nann 31 y\nbob 27 n", {}),
         ('"user" "age" "label"\n"1" "ann" 31 "y"\n"2" "bob" 27 "n"', {}),
@@ -70,6 +74,26 @@ def test_features_and_labels_are_each_optional(tmp_path):
     assert (labelled.features, labels_of(labelled)) == (None, ["7", "9"])
     unlabelled = read(tmp_path, "id,age\nann,1\nbob,2")
     assert (features_of(unlabelled), unlabelled.labels) == ([[1], [2]], None)
+
+
+def test_a_row_of_totals_is_skipped_and_reported_unless_it_has_an_edge(tmp_path):
+    table = "id,age\nann,1\nbob,2\nTotal,3"
+    assert "skipped the rows ['Total']" in read(tmp_path, table).statement
+    assert features_of(read(tmp_path, table, "from,to\nann,Total")) == [[1], [2], [3]]
+
+
+def test_pandas_default_titles_are_no_node(tmp_path):
+    dataset = read(tmp_path, "0,1\n1,4\n2,5", "1 2")
+    assert (dataset.node_names.tolist(), features_of(dataset)) == ([1, 2], [[4], [5]])
+    assert "for pandas' titles" in dataset.statement
+    assert labels_of(read(tmp_path, "0,1\n1,4\n2,5", "1 2\n2 0")) == ["1", "4", "5"]
+
+
+@pytest.mark.parametrize("length", [30, 900])
+def test_arrays_that_numpy_wraps_over_several_lines(tmp_path, length):
+    vectors = np.arange(12 * length).reshape(12, length) + 1000.5
+    dataset = with_column(tmp_path, "x", [str(vector) for vector in vectors])
+    assert features_of(dataset) == vectors.tolist()
 
 
 FIELD = st.sampled_from(
@@ -212,6 +236,7 @@ def test_real_or_several_labels_are_targets(tmp_path, values, expected):
         ("id,x,label\n1,0,red\n2,0,Red\n", {}, "'red' and 'Red'"),
         ("id,x,label\n1,0,1\n2,0,1.0\n", {}, "'1' and '1.0'"),
         ("id,label,label\n1,a,b\n2,a,b\n", {}, "--label-column.*2 titled 'label'"),
+        ("id a b label\n1 5 6 0\n2  7 1\n", {}, "row 3: .*write NA"),
         ("id,split\n1,train\n2,later\n", {}, "got 'later', expected train"),
         ("id,a,b,c,d,e,f,g,h\n1,,,,,,,,3\n2,,,,,,,,4", {"label_column": "z"}, "'g', 'h'"),
         ("id,x,label\n1,0,1\n2,0,0\n", {"label_column": "x", "features": ["x"]}, "two jobs"),

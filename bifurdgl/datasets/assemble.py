@@ -30,22 +30,20 @@ def assemble(
     checks.check_size(num_nodes, adjacency.nnz)
     targets, label_names = _targets(contents, notes, regression)
     labels, class_names = _labels(contents, notes) if targets is None else (None, None)
-    names = np.arange(num_nodes) if contents.node_names is None else contents.node_names
-    splits = {kind: _splits(masks) for kind, masks in contents.masks.items()}
     filled, gaps = _fill_gaps(contents.features, notes)
     return Dataset(
-        name,
-        adjacency,
-        _features(filled),
-        labels,
-        class_names,
-        splits,
-        names,
-        (*notes,),
-        targets,
-        label_names,
-        contents.feature_names,
-        gaps,
+        name=name,
+        adjacency=adjacency,
+        features=_features(filled),
+        labels=labels,
+        class_names=class_names,
+        splits={kind: _splits(masks) for kind, masks in contents.masks.items()},
+        node_names=np.arange(num_nodes) if contents.node_names is None else contents.node_names,
+        notes=tuple(notes),
+        targets=targets,
+        label_names=label_names,
+        feature_names=contents.feature_names,
+        gaps=gaps,
     )
 
 
@@ -139,12 +137,9 @@ def _targets(
     contents: Contents, notes: list[str], regression: bool
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The labels if they are real numbers, or if they are several to a node, with their names."""
-    if contents.labels is None:
+    if contents.labels is None or (contents.labels.dtype.kind == "U" and not regression):
         return None, None
-    if regression:
-        checks.check_real("labels, for a regression", contents.labels)
-    if contents.labels.dtype.kind not in "biuf":
-        return None, None
+    checks.check_real("labels, for a regression" if regression else "labels", contents.labels)
     stored = contents.labels.reshape(contents.num_nodes, -1)
     known = stored[~np.isnan(stored)]
     checks.finite_float32("labels", known)
@@ -166,11 +161,7 @@ def _labels(contents: Contents, notes: list[str]) -> tuple[np.ndarray | None, np
     stored, num_nodes = contents.labels.reshape(-1), contents.num_nodes
     if len(stored) != num_nodes:
         raise DatasetError(f"labels: expected shape ({num_nodes},), got {contents.labels.shape}")
-    if stored.dtype.kind == "U":
-        known = stored != ""
-    else:
-        checks.check_real("labels", stored)
-        known = (stored != -1) & ~np.isnan(stored)
+    known = stored != "" if stored.dtype.kind == "U" else (stored != -1) & ~np.isnan(stored)
     if not known.any():
         notes.append("no node has a label")
         return None, None

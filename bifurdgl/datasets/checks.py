@@ -69,11 +69,8 @@ def check_contents(contents: Contents) -> None:
         if array is None:
             continue
         shape = array.shape
-        if (
-            len(shape) not in dimensions
-            or shape[0] != rows
-            or not all(1 <= size <= MAX_FEATURES for size in shape[1:])
-        ):
+        has_usable_width = all(1 <= size <= MAX_FEATURES for size in shape[1:])
+        if len(shape) not in dimensions or shape[0] != rows or not has_usable_width:
             shapes = {1: f"({rows},)", 2: f"({rows}, 1 to {MAX_FEATURES:,})"}
             expected = " or ".join(shapes[count] for count in dimensions)
             raise DatasetError(f"{name}: expected shape {expected}, got {shape}")

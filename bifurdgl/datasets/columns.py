@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,9 @@ from .table import Column, Table
 
 MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>"]
 _NO_NUMBER = [*MISSING, "None", "none", "na", "?", "-", "."]
+_EXPONENT = r"-?\d(\.\d+)?[eE]\+\d\d"
+# pandas writes 7 as 7.0, and NumPy as 7.000e+00. R writes 7 as 7, but 100000 as 1e+05.
+_WHOLE_FLOATS = (rf"-?\d+\.0+|{_EXPONENT}", rf"0|-?[1-9]\d*|{_EXPONENT}")
 _SCIENTIFIC = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))"
 _GROUPED = r"[-+]?[1-9]\d{0,2}([, '’\x{a0}\x{202f}]\d{3})+(\.\d*)?"
 _WITH_POINT = f"{_SCIENTIFIC}|{_GROUPED}"
@@ -31,26 +36,25 @@ def without(values: Column, missing: list[str]) -> Column:
     return pc.if_else(pc.is_in(values, pa.array(missing, values.type)), None, values)
 
 
-def names(table: Table, column: int, values: Column | None = None) -> Column:
-    """The names as typed, unless the whole column is integers that a program wrote as floats."""
-    values = table.columns[column] if values is None else values
-    if values.null_count < len(values) and all_match(values, r"-?\d+\.0+|-?\d\.\d+e\+\d\d"):
-        floats = values.cast(pa.float64())
-        if (
-            pc.all(pc.equal(floats, pc.round(floats))).as_py()
-            and pc.max(pc.abs(floats)).as_py() < 2**53
-        ):
-            integers = floats.cast(pa.int64()).cast(values.type)
-            if pc.count_distinct(integers) == pc.count_distinct(values):
-                table.notes.append(f"read the floats of column {table.name(column)} as integers")
+def typed(values: Column) -> Column:
+    """Integers where that changes no spelling, so that 9 sorts before 10; otherwise the text."""
+    if all_match(values[:100], r"-?\d+"):
+        with contextlib.suppress(pa.ArrowInvalid):
+            if (integers := values.cast(pa.int64())).cast(values.type).equals(values):
                 return integers
     return values
 
 
-def typed(values: Column) -> Column:
-    """Integers where that changes no spelling, so that 9 sorts before 10; otherwise the text."""
-    if all_match(values, r"0|-?[1-9]\d{0,17}"):
-        return values.cast(pa.int64())
+def names(table: Table, column: int, values: Column | None = None) -> Column:
+    """The names as `typed`, or as integers if a program wrote a column of them as floats."""
+    values = typed(table.columns[column] if values is None else values)
+    if values.type != pa.int64() and any(all_match(values, form) for form in _WHOLE_FLOATS):
+        with contextlib.suppress(pa.ArrowInvalid):  # Arrow refuses to cut off a fraction.
+            integers = values.cast(pa.float64()).cast(pa.int64())
+            is_exact = pc.max(pc.abs(integers)).as_py() < 2**53
+            if is_exact and pc.count_distinct(integers) == pc.count_distinct(values):
+                table.notes.append(f"read the floats of column {table.name(column)} as integers")
+                return integers
     return values
 
 
@@ -77,7 +81,7 @@ def numbers(table: Table, column: int, remedy: str, strict: bool = False) -> np.
     if not present.any():
         return None
     try:
-        parsed = np.asarray(values.cast(pa.float64()))[:, None]
+        parsed = _floats(values)
     except pa.ArrowInvalid:
         values = pc.replace_substring(pc.utf8_lower(values), "−", "-")
         for word, digit in (("true", "1"), ("false", "0")):
@@ -92,16 +96,17 @@ def numbers(table: Table, column: int, remedy: str, strict: bool = False) -> np.
             parsed = _scalars(table, column, values, point, comma, place)
     else:
         # Beside decimal commas, a point before three digits divides thousands.
-        if (
-            table.has_decimal_commas
-            and all_match(values, _WITH_COMMA)
-            and matches(values, r".*\..*").any()
-        ):
+        could_be_grouped = table.has_decimal_commas and all_match(values, _WITH_COMMA)
+        if could_be_grouped and matches(values, r".*\..*").any():
             table.notes.append(f"took the points in column {table.name(column)} for thousands")
-            parsed = np.asarray(pc.replace_substring(values, ".", "").cast(pa.float64()))[:, None]
+            parsed = _floats(pc.replace_substring(values, ".", ""))
     too_large = (np.abs(parsed) > np.finfo(np.float32).max).any(axis=1)
     table.refuse(too_large, f"a finite float32 number {place}", column)
     return parsed
+
+
+def _floats(values: Column) -> np.ndarray:
+    return np.asarray(values.cast(pa.float64()))[:, None]
 
 
 def _scalars(
@@ -117,9 +122,7 @@ def _scalars(
     table.refuse(bad, f"a number such as {example} {place}", column)
     if uses_comma:
         values = pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
-    return np.asarray(pc.replace_substring_regex(values, r"[^-+.\w]", "").cast(pa.float64()))[
-        :, None
-    ]
+    return _floats(pc.replace_substring_regex(values, r"[^-+.\w]", ""))
 
 
 def _vectors(table: Table, column: int, values: Column, place: str) -> np.ndarray:
@@ -130,5 +133,5 @@ def _vectors(table: Table, column: int, values: Column, place: str) -> np.ndarra
     length = lengths[present][0]
     table.refuse(present & (lengths != length), f"a list of {length} numbers {place}", column)
     parsed = np.full((len(values), length), np.nan)
-    parsed[present] = np.asarray(pc.list_flatten(lists).cast(pa.float64())).reshape(-1, length)
+    parsed[present] = _floats(pc.list_flatten(lists)).reshape(-1, length)
     return parsed

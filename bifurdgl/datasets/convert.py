@@ -5,6 +5,7 @@ It imports nothing from bifurdgl, so that it starts quickly.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from typing import Any
@@ -32,13 +33,9 @@ def dgl_file_arrays(path: str) -> dict[str, Any]:
         import resource
 
         # DGL fills whatever memory a damaged file declares.
-        allowed, hard = (
-            4 * 2**30 + 16 * os.path.getsize(path),
-            resource.getrlimit(resource.RLIMIT_DATA)[1],
-        )
-        resource.setrlimit(
-            resource.RLIMIT_DATA, (allowed if hard < 0 else min(allowed, hard), hard)
-        )
+        allowed = 4 * 2**30 + 16 * os.path.getsize(path)
+        with contextlib.suppress(ValueError):  # The limit is lower already.
+            resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
     graphs, _ = dgl.load_graphs(path)
     if len(graphs) != 1:
         raise ValueError(f"expected one graph, got {len(graphs):,}; save one, or dgl.batch of them")

@@ -10,11 +10,20 @@ from scipy import sparse
 
 
 class DatasetError(ValueError):
-    """A graph or node table that cannot be read, with the cause."""
+    """A graph or node table that cannot be read, with the cause.
+
+    Example:
+        >>> datasets.load("edges.csv", weight_column="price")
+        DatasetError: edges.csv: --weight-column: expected the title or number of one column, ...
+    """
 
 
 class Split(NamedTuple):
-    """Three disjoint arrays of node indices."""
+    """Three disjoint arrays of node indices.
+
+    Example:
+        >>> train_nodes, val_nodes, test_nodes = datasets.minesweeper().splits["file"][0]
+    """
 
     train: np.ndarray
     val: np.ndarray
@@ -40,6 +49,10 @@ class Dataset:
         feature_names: for each feature, the title of the node table's column that it came from, or
             that column's number if it has no title of its own; None for any other source.
         gaps: the rows and the columns of the features that were missing, and filled in; or None.
+
+    Example:
+        >>> dataset = datasets.load("edges.csv", nodes="nodes.csv")
+        >>> graph = dgl.from_scipy(dataset.adjacency, eweight_name="weight")
     """
 
     name: str

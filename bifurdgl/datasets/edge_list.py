@@ -17,14 +17,8 @@ from .table import Column, Row, Table, is_number
 
 _NOUN = "(node|n(?=id)|user|vertex)?(id|name)?"
 _SOURCE = ("source", "src", "from", "(source|src|from)id", f"(source|src|from){_NOUN}", "node1")
-_TARGET = (
-    "target",
-    "dst",
-    "to",
-    "(target|dst|to)id",
-    f"(target|dst|to|dest(ination)?){_NOUN}",
-    "node2",
-)
+_TO = "(target|dst|to|dest(ination)?)"
+_TARGET = ("target", "dst", "to", "(target|dst|to)id", _TO + _NOUN, "node2")
 _WEIGHT = ("weights?", "edgeweights?", "w", "value")
 _END_OPTIONS = "--source-column and --target-column"
 _WEIGHT_OPTIONS = "--weight-column names the weights, and --no-weights reads the edges alone"
@@ -38,11 +32,11 @@ def read(
     target_column: str | None,
     weight_column: str | None,
 ) -> Contents:
-    given = [c for c in (source_column, target_column, weight_column) if c and not c.isdecimal()]
+    given = {c for c in (source_column, target_column, weight_column) if c and not c.isdecimal()}
 
     def is_known(row: Row) -> bool:
         is_usual = bool(titled(row, _SOURCE) and titled(row, _TARGET))
-        return is_usual or (len(row) > 1 and any(title in row for title in given))
+        return is_usual or (len(row) > 1 and not given.isdisjoint(row))
 
     def has_words_above_numbers(row: Row) -> bool:
         above = row[: max(table.numeric, default=-1) + 1]
@@ -52,6 +46,12 @@ def read(
 
     table = Table(file, is_known, [])
     read_below_header(table, is_known, has_words_above_numbers, header)
+    is_unguided = header is None and source_column is None and not is_known(table.titles)
+    if is_unguided and table.width >= max(5, len(table.columns[0])):
+        raise DatasetError(
+            f"expected one edge in each row, got {table.width:,} columns and no more rows, as in a "
+            f"square matrix or an edge_index; if the rows are edges, pass {_END_OPTIONS}"
+        )
     weight = find_column(table, "--weight-column", weight_column, _WEIGHT)
     source, target = _choose_ends(table, source_column, target_column, weight)
     if table.width > 2 and weight is None:
@@ -61,23 +61,22 @@ def read(
     if ignored := sorted(set(range(table.width)) - {source, target, weight}):
         table.notes.append(f"ignored columns {listed(table, ignored)}")
 
-    ends = [_end(table, column) for column in (source, target)]
+    for column in (source, target):
+        table.refuse(pc.equal(table.columns[column], ""), "a source and a target")
     if table.titles:
         repeats = [pc.equal(table.columns[i], table.titles[i]) for i in (source, target)]
         table.refuse(pc.and_(*repeats), "an edge, not the header again")
-    elif header is None:
-        table.notes.append(f"took the first row, {[end[0].as_py() for end in ends]}, for an edge")
-    if any(re.match(r"%\s*bip\b", comment) for comment in table.comments):
-        table.notes.append("named the two sides of a bipartite graph 'left 1', 'right 1' and so on")
-        sides = zip(("left ", "right "), ends, strict=True)
-        ends = [pc.utf8_replace_slice(end, 0, 0, side) for side, end in sides]
-    (sources, targets), names = _number_nodes(ends, table.notes)
+    edges, names = _number_nodes(_names_of_ends(table, source, target))
+    if names.type != pa.int64():
+        _check_text_names(table, names, edges)
     weights = None if weight is None else _weights(table, weight)
     if header is None and not table.titles:
-        _refuse_unclear_first_row(table, sources, targets, weights)
-    del table.columns, ends
+        _judge_first_row(table, names, edges, weights is not None)
+    del table.columns
     pa.default_memory_pool().release_unused()  # Building the graph needs that memory next.
-    return Contents(len(names), sources, targets, weights, node_names=names, notes=table.notes)
+    contents = Contents(len(names), edges[0], edges[1], weights)
+    contents.node_names, contents.notes = np.array(names), table.notes
+    return contents
 
 
 def _choose_ends(
@@ -137,9 +136,13 @@ def _unnamed_weight(table: Table, ends: set[int], use_weights: bool) -> int | No
     return 2
 
 
-def _end(table: Table, column: int) -> Column:
-    table.refuse(pc.equal(table.columns[column], ""), "a source and a target")
-    return columns.names(table, column)
+def _names_of_ends(table: Table, source: int, target: int) -> list[Column]:
+    ends = [columns.names(table, column) for column in (source, target)]
+    if any(re.match(r"%\s*bip\b", comment) for comment in table.comments):
+        table.notes.append("named the two sides of a bipartite graph 'left 1', 'right 1' and so on")
+        sides = zip(("left ", "right "), ends, strict=True)
+        return [pc.utf8_replace_slice(end.cast(pa.string()), 0, 0, side) for side, end in sides]
+    return ends if ends[0].type == ends[1].type else [end.cast(pa.string()) for end in ends]
 
 
 def _weights(table: Table, column: int) -> np.ndarray | None:
@@ -147,50 +150,60 @@ def _weights(table: Table, column: int) -> np.ndarray | None:
         found = pc.extract_regex(table.columns[column], r"'weight': (?:np\.\w+\()?(?P<w>[^,)}]+)")
         table.columns[column] = pc.struct_field(found, "w").fill_null("")
     remedy = f"{_WEIGHT_OPTIONS}; --header, {_END_OPTIONS} choose other columns"
+    remedy += "; a name that holds a space needs quotes" * (table.separator == " ")
     if (weights := columns.numbers(table, column, remedy, strict=True)) is None:
         table.notes.append(f"column {table.name(column)} holds no weights")
         return None
     bad = (weights < 0).any(axis=1) | (weights.shape[1] > 1)
     table.refuse(bad, f"one weight, and no negative value; {_WEIGHT_OPTIONS}", column)
     table.notes.append(f"weights from column {table.name(column)}")
-    if gaps := np.isnan(weights).sum():
-        table.notes.append(f"filled in {gaps:,} missing weights with 1")
+    table.report("filled in {:,} missing weights with 1", np.isnan(weights).sum())
     return np.nan_to_num(weights[:, 0], nan=1)
 
 
-def _number_nodes(ends: list[Column], notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Numbers the distinct names in sorted order, so that the order of rows does not matter."""
+def _number_nodes(ends: list[Column]) -> tuple[np.ndarray, Column]:
+    """The edges as (2, rows), and the names, sorted so that the order of rows does not matter."""
     # Hashing waits on memory, and takes most of the time for a large file.
     with ThreadPoolExecutor(2) as pool:
         halves = pool.map(lambda end: end.dictionary_encode().combine_chunks(), ends)
     encoded = pa.chunked_array(list(halves)).unify_dictionaries()
-    names = columns.typed(encoded.chunks[0].dictionary)
-    if names.type != pa.int64() and (alike := len(names) - len(columns.folded(names).unique())):
-        notes.append(f"kept apart {alike:,} names that differ from another only in case or form")
+    names = encoded.chunks[0].dictionary
     order = np.asarray(pc.sort_indices(names))
     rank = np.empty(len(order), np.int32)
     rank[order] = np.arange(len(order))
-    codes = np.concatenate([rank[np.asarray(chunk.indices)] for chunk in encoded.chunks])
-    return codes.reshape(2, -1), np.array(names.take(order))
+    return np.stack([rank[np.asarray(half.indices)] for half in encoded.chunks]), names.take(order)
 
 
-def _refuse_unclear_first_row(
-    table: Table, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray | None
-) -> None:
-    """A first row that is unlike all the others may be a header, such as pandas' `0,1`."""
-    first = [column[0].as_py() for column in table.columns]
-    if table.width == len(sources) > 4:
-        table.refuse([True], "an edge, not a row of a square matrix; --no-header reads it as one")
-    uses = np.bincount(np.concatenate([sources, targets]))
-    if table.separator != " " and first[0] == "0" and counts_rows(first) and len(sources) > 1:
-        is_only_integer = weights is not None and columns.all_match(table.columns[2][1:], r".*\..*")
-        is_unclear = is_only_integer or uses[sources[0]] == uses[targets[0]] == 1
+def _check_text_names(table: Table, names: Column, edges: np.ndarray) -> None:
+    """Reports names that may be slips. Among numbers, NA can only be a gap."""
+    alike = len(names) - len(columns.folded(names).unique())
+    table.report("kept apart {:,} names that differ from another only in case or form", alike)
+    is_odd = np.asarray(pc.is_in(names, pa.array(columns.MISSING)))
+    if (is_digits := np.asarray(pc.ascii_is_decimal(names))).mean() > 0.5:
+        table.refuse(is_odd[edges].any(axis=0), "a source and a target, not a missing value")
+        is_odd = ~is_digits
+    if odd := names.filter(is_odd):
+        table.notes.append(f"kept {len(odd):,} unusual names as nodes, such as {odd[0].as_py()!r}")
+
+
+def _judge_first_row(table: Table, names: Column, edges: np.ndarray, is_weighted: bool) -> None:
+    """With no header found, a first row that is unlike all the others may still be no edge."""
+    first, count = [column[0].as_py() for column in table.columns], edges.shape[1]
+    sizes = [str(len(names)), str(len(names) - 1)]
+    if count >= 10 and first[0] in sizes and first[-1] == str(count - 1):
+        table.refuse([True], "an edge, not the graph's size; put % before it, or pass --no-header")
+    is_used_once = (np.bincount(edges.ravel()) == 1)[edges]
+    is_apart = is_used_once.all(axis=0)
+    is_default_header = first[0] == "0" and counts_rows(first)  # As pandas writes it.
+    if is_default_header and table.separator != " " and count > 1:
+        # Node 0 of a path or a tree is often a leaf, but that of a denser graph seldom is.
+        is_unclear = is_apart[0] or (is_used_once[0, 0] and count > len(names))
+        is_unclear |= is_weighted and columns.all_match(table.columns[2][1:], r".*\..*")
     else:
-        is_apart = (uses[sources] == 1) & (uses[targets] == 1)
-        is_unclear = (
-            is_apart[0]
-            and is_apart.sum() == 1
-            and len(sources) >= 10
-            and not any(map(is_number, first))
-        )
+        is_rare = count >= 10 and is_apart.sum() <= 1 + count // 100
+        is_unclear = is_apart[0] and is_rare and names.type != pa.int64()
     table.refuse([is_unclear], "--header or --no-header to say whether these are titles or an edge")
+    note = f"took the first row, {[str(names[end]) for end in edges[:, 0]]}, for an edge"
+    if is_default_header:
+        note += " (pass --header if these are pandas' default titles)"
+    table.notes.append(note)

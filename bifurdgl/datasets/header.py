@@ -68,12 +68,8 @@ def read_below_header(
     def is_title(index: int) -> bool:
         row = rows[index]
         fits = table.width <= len(row) and 2 <= filled_width(row) <= table.usual_fields
-        return not (
-            fits
-            or is_number(row[0])
-            or recurs(table, row)
-            or _has_row_names(table, index, named_rows)
-        )
+        is_data = fits or is_number(row[0]) or recurs(table, row)
+        return not is_data and not _has_row_names(table, index, named_rows)
 
     top = takewhile(lambda row: is_known(row) or not recurs(table, row), rows[:_MAX_TITLE_ROWS])
     known = [index for index, row in enumerate(top) if header is not False and is_known(row)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -14,11 +13,14 @@ import pyarrow.compute as pc
 
 from . import checks, columns
 from .dataset import Contents, DatasetError
-from .header import find_column, listed, read_below_header, titled
+from .header import counts_rows, find_column, listed, read_below_header, titled
 from .table import Column, Row, Table, is_number
 
 _NAME = ("id", "nodeid", "node", "name")
 _LABEL = ("label", "labels", "class", "category", "target", "y")
+# What people put below a table or its header: totals, units and remarks.
+_NO_NODE = r"(?i)(grand )?totals?:?|sum|mean|average|all|[[:punct:]]+|(source|notes?): .*"
+_ROW_NUMBERS = ("index", "level_0", "X")  # From pandas' reset_index and R's read.csv.
 _SPLIT_WORDS = ("train(ing)?", "val(id(ation)?)?", "test(ing)?")
 
 
@@ -34,8 +36,9 @@ def join(
     """The graph on the table's nodes, in the table's order, with its features and labels."""
     stored = np.arange(graph.num_nodes) if graph.node_names is None else graph.node_names
     nodes = pa.array(stored if stored.dtype.kind in "iOU" else stored.astype(str))
-    nodes = nodes.cast(pa.large_string())
-    table = _read(file, nodes, [id_column, label_column, *(features or ())], list(graph.notes))
+    nodes = nodes.cast(pa.string())
+    given = {c for c in (id_column, label_column, *(features or ())) if c and not c.isdecimal()}
+    table = _read(file, nodes, given, graph.notes)
     chosen = [find_column(table, "--features", title) for title in features or ()]
     label = find_column(table, "--label-column", label_column, _LABEL)
     if label_column is None and not table.titles and (labels or features is None):
@@ -72,25 +75,29 @@ def join(
     return _fill_from_graph(contents, graph, position)
 
 
-def _read(file: IO[str], nodes: Column, given: list[str | None], notes: list[str]) -> Table:
+def _read(file: IO[str], nodes: Column, given: set[str], notes: list[str]) -> Table:
     def is_node(field: str) -> bool:
-        return is_number(field) or pc.index(nodes, field).as_py() >= 0
+        return bool(pc.index(nodes, field).as_py() >= 0)
 
     def is_known(row: Row) -> bool:
-        has_title = titled(row, _NAME + _LABEL) or any(
-            t and not t.isdecimal() and t in row for t in given
-        )
-        return sum(map(bool, row)) > 1 and bool(has_title) and not is_node(row[0])
+        has_title = titled(row, _NAME + _LABEL) or not given.isdisjoint(row)
+        is_data = is_number(row[0]) or is_node(row[0])
+        return sum(map(bool, row)) > 1 and bool(has_title) and not is_data
 
     def is_header(row: Row) -> bool:
         below = table.sample[table.sample.index(row) + 1 :]
         if row == list(map(str, range(len(row)))):
-            return len(row) > 2 or any(other[0] == "0" for other in below)
+            return len(row) > 2 or "0" in (other[0] for other in below) or not is_node("0")
         last_recurs = any(other[-1] == row[-1] for other in below)
-        return not row[0] or not (is_node(row[0]) or last_recurs)
+        return not row[0] or not (is_number(row[0]) or is_node(row[0]) or last_recurs)
 
     table = Table(file, is_known, notes)
     read_below_header(table, is_known, is_header, named_rows=True)
+    if table.titles[:1] == ["0"]:
+        notes.append(f"took the node table's first row, {table.titles[:3]}, for pandas' titles")
+    if table.separator == " " and table.titles:
+        is_short = pc.equal(table.columns[-1], "")
+        table.refuse(is_short, "every field, since spaces cannot show which is missing; write NA")
     return table
 
 
@@ -113,24 +120,36 @@ def _match_nodes(
                     "--id-column says which it is"
                 )
             name = others[0]
+    _drop_summary_rows(table, name, nodes)
     table.refuse(pc.equal(table.columns[name], ""), "a node name")
-    names = columns.names(table, name)
+    names = columns.names(table, name).cast(pa.string())
     position = np.asarray(pc.index_in(nodes, names).fill_null(-1))
     if missing := int((position < 0).sum()):
         fitting = [i for i in range(table.width) if holds_every_node(i)]
         raise DatasetError(
             f"expected every node of the graph in column {table.name(name)}, got none for "
-            f"{missing:,}, such as {nodes[int(position.argmin())].as_py()!r}; --id-column names "
-            "another column" + (f", such as {table.name(fitting[0])}" if fitting else "")
+            f"{missing:,}, such as {nodes[int(position.argmin())].as_py()!r}; the column starts "
+            f"with {names[:2].to_pylist()}, and --id-column names another column"
+            + (f", such as {table.name(fitting[0])}" if fitting else "")
         )
     is_repeat = np.asarray(pc.index_in(names, names)) != np.arange(len(names))
     table.refuse(is_repeat, f"each node once in column {table.name(name)}")
     return name, names, position
 
 
+def _drop_summary_rows(table: Table, column: int, nodes: Column) -> None:
+    """Drops a row such as Total if it is the first or one of the last three, and has no edge."""
+    names = table.columns[column]
+    is_summary = columns.matches(names, _NO_NODE) & ~np.asarray(pc.is_in(names, nodes))
+    is_summary[1:-3] = False
+    if dropped := names.filter(is_summary).to_pylist():
+        table.notes.append(f"skipped the rows {dropped}, which name no node of the graph")
+        table.keep(~is_summary)
+
+
 def _set_labels(contents: Contents, table: Table, column: int, regression: bool) -> None:
     values = columns.without(table.columns[column], [*columns.MISSING, "-1.0"])
-    values = columns.without(columns.names(table, column, values), ["-1"])
+    values = columns.without(columns.names(table, column, values).cast(pa.string()), ["-1"])
     distinct = values.unique().drop_null()
     if regression or columns.are_measures(distinct):
         contents.labels = columns.numbers(table, column, "--label-column names another", True)
@@ -146,7 +165,7 @@ def _set_labels(contents: Contents, table: Table, column: int, regression: bool)
         return
     spellings: dict[str, str] = {}
     for label, plain in zip(
-        *(x.to_pylist() for x in (distinct, columns.folded(distinct))), strict=True
+        distinct.to_pylist(), columns.folded(distinct).to_pylist(), strict=True
     ):
         # Single letters may well be classes, as in handwriting.
         if (first := spellings.setdefault(plain, label)) != label and len(first + label) > 2:
@@ -159,7 +178,11 @@ def _set_labels(contents: Contents, table: Table, column: int, regression: bool)
 def _features(
     table: Table, others: list[int], chosen: list[int | None] | None
 ) -> dict[int, np.ndarray]:
-    usable = [i for i in others if not table.titles or table.titles[i]]
+    def is_usable(column: int) -> bool:
+        title, values = table.titles[column], table.columns[column][:100]
+        return title != "" and not (title in _ROW_NUMBERS and counts_rows(values.to_pylist()))
+
+    usable = list(filter(is_usable, others)) if table.titles else others
     remedy, blocks = "--features lists the columns to use", {}
     for column in usable if chosen is None else chosen:
         assert column is not None
@@ -169,7 +192,11 @@ def _features(
         elif chosen is not None:
             raise DatasetError(f"--features: expected numbers in {table.name(column)}, got none")
     if ignored := [column for column in others if column not in blocks]:
-        reason = "are text, empty or untitled" if chosen is None else "--features leaves out"
+        reason = (
+            "are text, empty, untitled or row numbers"
+            if chosen is None
+            else "--features leaves out"
+        )
         table.notes.append(f"ignored columns {listed(table, ignored)}, which {reason}")
     return blocks
 
@@ -194,5 +221,6 @@ def _fill_from_graph(contents: Contents, graph: Contents, position: np.ndarray) 
         contents.features = graph.features[rows]
     if contents.labels is None and graph.labels is not None:
         contents.labels, contents.class_names = graph.labels[rows], graph.class_names
-    masks = {kind: [mask[rows] for mask in masks] for kind, masks in graph.masks.items()}
-    return replace(contents, masks=masks | contents.masks)
+    for kind, masks in graph.masks.items():
+        contents.masks.setdefault(kind, [mask[rows] for mask in masks])
+    return contents

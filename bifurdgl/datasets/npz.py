@@ -12,6 +12,8 @@ from scipy import sparse
 from . import checks
 from .dataset import Contents, DatasetError, Split
 
+_MASKS = {"{}_masks": "file", "{}_mask": "file", "node_{}_mask": "file", "geom_{}_mask": "geom"}
+
 
 class _Arrays:
     """Hands out arrays by their usual names, and remembers which were never asked for."""
@@ -55,9 +57,8 @@ def from_arrays(stored: Mapping[str, Any]) -> Contents:
     features = arrays.get("features", "attr_matrix", "feat", "feature", "x", "h", prefix="node_")
     if "attr_indices" in stored:
         shape, row, col = _entries(arrays, "attr_")
-        features = sparse.csr_matrix(
-            (checks.finite_float32("attr_data", arrays["attr_data"]), (row, col)), shape
-        )
+        values = checks.finite_float32("attr_data", arrays["attr_data"])
+        features = sparse.csr_matrix((values, (row, col)), shape)
     labels = arrays.get("labels", "label", "y", prefix="node_")
     if "edges" in stored or "edge_index" in stored:
         contents = _from_edges(arrays, [x for x in (features, labels) if x is not None and x.ndim])
@@ -70,12 +71,7 @@ def from_arrays(stored: Mapping[str, Any]) -> Contents:
     contents.features, contents.labels = features, labels
     contents.class_names = arrays.get("class_names", skip_pickled=True)
     contents.node_names = arrays.get("node_names", skip_pickled=True)
-    for kind, key in (
-        ("file", "{}_masks"),
-        ("file", "{}_mask"),
-        ("file", "node_{}_mask"),
-        ("geom", "geom_{}_mask"),
-    ):
+    for key, kind in _MASKS.items():
         if all(key.format(part) in stored for part in Split._fields):
             masks = [arrays[key.format(part)] for part in Split._fields]
             contents.masks[kind] = [mask.T for mask in masks] if key.endswith("s") else masks
@@ -94,12 +90,9 @@ def _from_edges(arrays: _Arrays, node_arrays: list[np.ndarray]) -> Contents:
     weights = arrays.get("weights", "weight", "w", prefix="edge_")
     if weights is not None and weights.shape == (len(edges), 1):
         weights = weights[:, 0]
-    sizes = [
-        arrays.get("num_nodes"),
-        *(x.shape[0] for x in node_arrays),
-        int(edges.max(initial=0)) + 1,
-    ]
-    return Contents(int(next(x for x in sizes if x is not None)), edges[:, 0], edges[:, 1], weights)
+    if (num_nodes := arrays.get("num_nodes")) is None:
+        num_nodes = node_arrays[0].shape[0] if node_arrays else int(edges.max(initial=0)) + 1
+    return Contents(int(num_nodes), edges[:, 0], edges[:, 1], weights)
 
 
 def _entries(arrays: _Arrays, prefix: str) -> tuple[tuple[int, int], np.ndarray, np.ndarray]:
@@ -124,6 +117,5 @@ def _entries(arrays: _Arrays, prefix: str) -> tuple[tuple[int, int], np.ndarray,
             f"got {len(offsets):,}: {np.array2string(offsets, threshold=6)}"
         )
     expanded = np.repeat(np.arange(rows, dtype=np.int32), counts)
-    return (
-        ((rows, cols), expanded, indices) if layout == "csr" else ((rows, cols), indices, expanded)
-    )
+    row, col = (expanded, indices) if layout == "csr" else (indices, expanded)
+    return (rows, cols), row, col

@@ -25,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser, for_prediction: bool = False)
     """Adds the options of `load`; the caller adds the argument that names the graph.
 
     `for_prediction` leaves out those that a trained model has already settled.
+
+    Example:
+        >>> parser = argparse.ArgumentParser()
+        >>> datasets.add_arguments(parser)
     """
     group = parser.add_argument_group("reading the graph")
     if not for_prediction:
@@ -72,7 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser, for_prediction: bool = False)
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `load` that have a value among the options that `add_arguments` added."""
+    """The arguments of `load` that have a value among the options that `add_arguments` added.
+
+    Example:
+        >>> datasets.given_options(parser.parse_args(["--nodes", "nodes.csv"]))["nodes"]
+        'nodes.csv'
+    """
     names = ["direction", "loops", "weights", "header", "nodes", "features", "data_dir"]
     names += ["regression", *(f"{column}_column" for column in _COLUMNS)]
     values = {name: getattr(arguments, name, None) for name in names}
@@ -80,4 +89,9 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_from_arguments(source: str | os.PathLike[str], arguments: argparse.Namespace) -> Dataset:
+    """Reads a graph with the options that `add_arguments` added.
+
+    Example:
+        >>> dataset = datasets.load_from_arguments("edges.csv", parser.parse_args(["--header"]))
+    """
     return load(source, **given_options(arguments))

@@ -108,7 +108,12 @@ def load(
 
 
 def locate(source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None) -> Path:
-    """The file that `load` reads for `source`: that file itself, or else `<source>.npz`."""
+    """The file that `load` reads for `source`: that file itself, or else `<source>.npz`.
+
+    Example:
+        >>> datasets.locate("cora", data_dir="graphs")
+        PosixPath('graphs/cora.npz')
+    """
     if (path := Path(source).expanduser()).is_file():
         return path
     folder = Path(data_dir or os.environ.get("BIFURDGL_DATA") or "data").expanduser()
@@ -119,7 +124,12 @@ def locate(source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | No
 def is_edge_list(
     source: str | os.PathLike[str], data_dir: str | os.PathLike[str] | None = None
 ) -> bool:
-    """Whether `load` reads `source` as text, which it does with any file in no other format."""
+    """Whether `load` reads `source` as text, which it does with any file in no other format.
+
+    Example:
+        >>> datasets.is_edge_list("edges.csv.gz")
+        True
+    """
     if not (path := locate(source, data_dir)).is_file():
         return False
     with _blame(source), unpacked(path) as (_, start):

@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
 
 from .dataset import DatasetError
 
 Row = list[str]
 Column = Any  # An Arrow array of text.
 
-_SAMPLE_LINES, _SAMPLE_ROWS, _BLOCK_CHARACTERS = 1000, 50, 2**22
+_SAMPLE_LINES, _SAMPLE_ROWS, _BLOCK_CHARACTERS, _LONGEST_ROW = 1000, 50, 2**22, 2**25
 _MARKED = re.compile(r"^[ \t]*[#%].*", re.M)
-_EMPTY = re.compile(r'(?:""|[\s,;|])*')
+# A quoted field, which may be cut off where the sample ends, continues its line.
+_QUOTED = r'(?<![^\s,;|])("[^"]*")+(?![^\s,;|])|(?<=[\t,;|])"[^"]*\Z'
+_LINE = re.compile(rf'([#%].*|({_QUOTED}|[^"\n]+|")*)\n?')
+_EMPTY = re.compile(r'(?:""(?!")|[\s,;|])*')
+# networkx ends a row with a Python dictionary.
 _ATTRIBUTES = re.compile(r"(?<=[\s,;|])\{(?:'.*)?\}$", re.M)
 _WORD = re.compile(r"(?!nan$|null$|None$).*[a-z]{2}")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 # An unquoted first or second field like this shows that its row was cut at the wrong character.
 _MISCUT = re.compile(r"[\t;|]|^(?!\d{1,3}( \d{3})+[.,]\d+$)\d+ +\d+\b|^(?!-?[\d. ]+,\d+$).*,\S")
+_TOO_LONG = "only {} fields, as in the header or most rows; quote a field that holds the separator"
 
 
 def is_number(field: str) -> bool:
@@ -41,13 +47,12 @@ class Table:
     """A text file. `sample` holds its first rows, and `read` parses all of it into `columns`."""
 
     def __init__(self, file: IO[str], is_header: Callable[[Row], bool], notes: list[str]) -> None:
-        self._file, self.notes = file, notes
-        self._head = "".join(islice(self._file, _SAMPLE_LINES))
-        if "\0" in self._head:
+        self._file, self.notes, self._marked_rows = file, notes, 0
+        self._head = [line[0] for line in _LINE.finditer("".join(islice(file, _SAMPLE_LINES)))]
+        if any("\0" in line for line in self._head):
             raise DatasetError("expected UTF-8 text, got zero bytes in it; save it as UTF-8")
-        lines = {
-            i: line for i, line in enumerate(self._head.split("\n")) if not _EMPTY.fullmatch(line)
-        }
+        flat = (line.removesuffix("\n").replace("\n", " ") for line in self._head)
+        lines = {i: line for i, line in enumerate(flat) if not _EMPTY.fullmatch(line)}
         unmarked = [line for line in lines.values() if not _MARKED.match(line)][:_SAMPLE_ROWS]
         unmarked = unmarked or [line for line in lines.values() if not re.match(r"\W+\s", line)]
         if not unmarked:
@@ -55,14 +60,11 @@ class Table:
         self.separator = _choose_separator(unmarked, is_header)
         rows = [split(line, self.separator) for line in unmarked]
         self.usual_fields = _usual_fields(rows)
-        rows = [row for row in rows[len(rows) // 2 :] if len(row) == self.usual_fields] or rows
-        self.width = min(self.usual_fields, max(map(filled_width, rows)))
-        self.numeric = [
-            i for i in range(self.width) if all(is_number("".join(row[i : i + 1])) for row in rows)
-        ]
-        start = next(
-            i for i, line in lines.items() if line == unmarked[0] or self._is_first_row(line)
-        )
+        rows = [row for row in rows if len(row) == self.usual_fields]
+        rows = rows[len(rows) // 2 :]  # The upper half may hold titles.
+        self.width = max(map(filled_width, rows))
+        self.numeric = [i for i in range(self.width) if all(is_number(row[i]) for row in rows)]
+        start = next(i for i, x in lines.items() if x == unmarked[0] or self._is_first_row(x))
         self.comments = [line for i, line in lines.items() if i < start]
         data = [(i, line) for i, line in lines.items() if i >= start and self._is_row(line)]
         if not data:
@@ -89,7 +91,7 @@ class Table:
             self.width <= len(row)
             and 2 <= filled_width(row) <= self.usual_fields
             and row[0].strip("#%") != ""
-            and not any(_WORD.match(row[i]) for i in self.numeric if i)
+            and not any(_WORD.match(row[i]) for i in self.numeric if 0 < i < len(row))
         )
 
     def read(self, first_row: int, titles: Row) -> None:
@@ -97,84 +99,70 @@ class Table:
         if first_row == len(self.sample):
             raise DatasetError("expected rows of data below the header, got none")
         self.titles, self.width = titles, len(titles) or self.width
-        line = self._sample_lines[first_row]
-        *above, self._head = self._head.split("\n", line)
-        self._counts = Counter({"skipped {:,} lines above the data": len(above) - bool(titles)})
-        blocks, numbers = [], []
-        for text in self._blocks():
-            fields, sizes = self._parse(self._without_comments(text), line)
-            block, kept = self._columns(fields, sizes, line)
-            blocks.append(block)
-            numbers.append((kept + line + 1).astype(np.uint32))
-            line += len(sizes)
-        self.columns = [pa.chunked_array(chunks) for chunks in zip(*blocks, strict=True)]
-        self._row_numbers = np.concatenate(numbers)
-        self.notes += [note.format(count) for note, count in self._counts.items() if count > 0]
+        start = self._lines_read = self._sample_lines[first_row]
+        rows = pa.concat_tables(self._blocks("".join(self._head[start:])))
+        self.columns = rows.columns
+        self._row_numbers = np.arange(start + 1, self._lines_read + 1, dtype=np.uint32)
+        self.keep(reduce(pc.or_, (pc.not_equal(column, "") for column in self.columns)))
+        for surplus in self.columns[self.width :]:
+            self.refuse(pc.not_equal(surplus, ""), _TOO_LONG.format(self.width))
+        del self.columns[self.width :]
+        self.report("skipped {:,} lines above the data", start - bool(titles))
+        self.report("took {:,} lines that start with # or % for rows", self._marked_rows)
+        self.report("skipped {:,} empty or comment lines", len(rows) - len(self.columns[0]))
 
-    def _blocks(self) -> Iterator[str]:
-        text = self._head
+    def _blocks(self, text: str) -> Iterator[pa.Table]:
+        # Arrow lets a stray quote swallow the rows below it, so it gets only well-quoted rows.
+        ends, rest = f"{self.separator}\n", ""
+        field = f'("([^"]|"")*" *|([^"{ends}][^{ends}]*)?)'
+        whole_rows = f"^(({field}[{self.separator}])*{field}\n)*"
         while text := text + self._file.read(_BLOCK_CHARACTERS) + self._file.readline():
-            # A quoted field may hold line ends, and must not be cut in two.
-            for line in islice(self._file, _SAMPLE_LINES * (text.count('"') % 2)):
-                text += line
-                if line.count('"') % 2:
-                    break
-            yield text.removesuffix("\n")
+            if "#" in text or "%" in text:
+                text = _MARKED.sub(self._blank_if_comment, text)
+            text = rest + _tidy(text.removesuffix("\n") + "\n", self.separator)
+            rest = pc.replace_substring_regex(text, whole_rows, "").as_py() if '"' in text else ""
+            if len(rest) > _LONGEST_ROW:
+                break
+            if rest != text:
+                yield self._parse(text.removesuffix(rest))
             text = ""
-
-    def _without_comments(self, text: str) -> str:
-        def blank_comment(line: re.Match[str]) -> str:
-            is_row = self._is_row(line[0])
-            self._counts["took {:,} lines that start with # or % for rows"] += is_row
-            return line[0] * is_row
-
-        return _MARKED.sub(blank_comment, text) if "#" in text or "%" in text else text
-
-    def _parse(self, text: str, line: int) -> tuple[Column, np.ndarray]:
-        """Every field, and the number of fields in each row."""
-        text = _tidy(text, self.separator)
-        # Arrow is three times as fast, where no quotes hold a separator, a line end or a quote.
-        ends = f"{self.separator}\n"
-        field = f'("[^"{ends}]+"|[^"{ends}]*)'
-        if (
-            '"' not in text
-            or pc.match_substring_regex(text, f"^({field}[{ends}])*{field}$").as_py()
-        ):
-            lines = pc.split_pattern(
-                pa.array([text.replace('"', "")], pa.large_string()), "\n"
-            ).values
-            if self.separator == " ":
-                rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
-            else:
-                rows = pc.split_pattern(lines, self.separator)
-            return rows.values, np.diff(rows.offsets)
-        fields, sizes = [], []
-        stream = io.StringIO(text + "\n")
-        try:
-            for row in csv.reader(
-                stream, delimiter=self.separator, skipinitialspace=True, strict=True
-            ):
-                fields += row
-                sizes.append(len(row))
-        except csv.Error as error:
+        if rest:
             raise DatasetError(
-                f"row {line + len(sizes) + 1:,}: expected quotes around whole fields ({error})"
-            ) from error
-        return pa.array(fields, pa.large_string()), np.array(sizes)
+                f"row {self._lines_read + 1:,}: expected quotes around whole fields, and any quote "
+                f"inside them doubled, got {rest[:60]!r}"
+            )
 
-    def _columns(self, fields: Column, sizes: np.ndarray, line: int) -> tuple[Column, np.ndarray]:
-        """The columns of the rows that are not empty, and the positions of those rows."""
-        fields = pc.utf8_trim_whitespace(fields)
-        rows, starts = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes) - sizes
-        filled = np.flatnonzero(pc.binary_length(fields))
-        if (beyond := rows[filled[filled - starts[rows[filled]] >= self.width]]).size:
-            got = fields.slice(starts[beyond[0]], sizes[beyond[0]]).to_pylist()
-            raise _bad_row(line + beyond[0] + 1, f"only {self.width} fields", got)
-        kept = np.flatnonzero(np.bincount(rows[filled], minlength=1))
-        self._counts["skipped {:,} empty or comment lines"] += len(sizes) - len(kept)
-        starts, sizes = starts[kept], sizes[kept]
-        wanted = (pa.array(starts + i, mask=sizes <= i) for i in range(self.width))
-        return [fields.take(positions).fill_null("") for positions in wanted], kept
+    def _blank_if_comment(self, line: re.Match[str]) -> str:
+        is_row = self._is_row(line[0])
+        self._marked_rows += is_row
+        return line[0] if is_row else ""
+
+    def _parse(self, text: str) -> pa.Table:
+        """Arrow takes only rows of one length, so the others are mended and then put back."""
+        count = max(self.width, self.usual_fields)
+        rows, uneven = _read_csv(text, self.separator, count)
+        if uneven:
+            mended, _ = _read_csv("".join(map(self._mended, uneven)), self.separator, count)
+            is_uneven = np.zeros(len(rows) + len(mended), bool)
+            is_uneven[[row.number - 1 for row in uneven]] = True
+            rows = pa.concat_tables([rows, mended]).take(is_uneven.argsort(kind="stable").argsort())
+        self._lines_read += len(rows)
+        return pa.table(list(map(pc.utf8_trim_whitespace, rows.columns)), rows.column_names)
+
+    def _mended(self, row: arrow_csv.InvalidRow) -> str:
+        if (surplus := row.actual_columns - row.expected_columns) < 0:
+            return row.text + self.separator * -surplus + "\n"
+        if empty_fields := re.search(f'([{self.separator}](""| *)){{{surplus}}}$', row.text):
+            return row.text[: empty_fields.start()] + "\n"
+        raise _bad_row(self._lines_read + row.number, _TOO_LONG.format(self.width), [row.text])
+
+    def keep(self, is_kept: Any) -> None:
+        self.columns = [column.filter(is_kept) for column in self.columns]
+        self._row_numbers = self._row_numbers[np.asarray(is_kept)]
+
+    def report(self, note: str, count: int) -> None:
+        if count:
+            self.notes.append(note.format(count))
 
     def refuse(self, bad: Any, expected: str, column: int | None = None) -> None:
         """Raises for the first row where `bad` holds, and shows that row or one field of it."""
@@ -193,26 +181,46 @@ def _bad_row(number: int, expected: str, got: Row) -> DatasetError:
     return DatasetError(f"row {number:,}: got {shown}, expected {expected}")
 
 
+def _read_csv(text: str, separator: str, count: int) -> tuple[pa.Table, list[arrow_csv.InvalidRow]]:
+    """The rows of `count` fields, every field as text, and the rows of any other length."""
+    data, names, uneven = text.encode(), list(map(str, range(count))), []
+
+    def set_aside(row: arrow_csv.InvalidRow) -> str:
+        uneven.append(row)
+        return "skip"
+
+    reading = arrow_csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False)
+    parsing = arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False)
+    parsing.invalid_row_handler = set_aside
+    as_text = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    return arrow_csv.read_csv(pa.py_buffer(data), reading, parsing, as_text), uneven
+
+
 def _tidy(text: str, separator: str) -> str:
-    """Drops padding and remarks after a row, and makes one field of networkx's attributes."""
+    """Makes plain CSV: quotes networkx's attributes, and drops padding and remarks after a row."""
     if "{" in text:
         text = _ATTRIBUTES.sub(lambda found: '"{}"'.format(found[0].replace('"', "'")), text)
     if "#" in text:
         row = r'[^\s"#]+[ \t]+[^"#\n]*[^\s"#]' if separator == " " else r"[-\d.,;|\t ]*\d"
         text = re.sub(rf"(?m)^({row})[ \t]+# .*", r"\1", text)
     if separator == " ":
-        return text.replace("\t", " ")
-    return (
-        re.sub(rf'(?m)" +(?=[{separator}]|$)', '"', text) if '"' in text and '" ' in text else text
-    )
+        text = text.replace("\t", " ").replace(" \n", "\n")
+    # Other padding is trimmed from the fields, which is faster.
+    if ("  " in text or "\n " in f"\n{text}") if separator == " " else ' "' in text:
+        # Quoted fields match too, and are put back as they are.
+        padding = (
+            rf'(?=[" ])(?:(?<![^{separator}\n "])("[^"\n]*")|(?<![^{separator}\n]) +| +(?=\n))'
+        )
+        text = re.sub(padding, lambda found: found[1] or "", text)
+    return text
 
 
 def split(line: str, separator: str) -> Row:
-    """The fields of one line, for judging the layout of a file."""
-    line = _tidy(line, separator).strip(" ")
-    if '"' not in line or len(line) > csv.field_size_limit():
-        return [field.strip() for field in line.split(None if separator == " " else separator)]
-    return [f.strip() for f in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    """The fields of one line, for judging the layout of a file before it is parsed."""
+    line = _tidy(line + "\n", separator)
+    is_quoted = '"' in line and len(line) <= csv.field_size_limit()
+    fields = next(csv.reader([line], delimiter=separator)) if is_quoted else line.split(separator)
+    return [field.strip() for field in fields]
 
 
 def _usual_fields(rows: list[Row]) -> int:

@@ -17,11 +17,7 @@ from typing import IO, Any
 from .dataset import DatasetError
 
 PACKED = (".gz", ".bz2", ".xz", ".zip", ".tgz")
-_OPENERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
+_OPENERS: Any = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _UNREAD = {
     rb"PAR1|ARROW1": "a Parquet or Arrow file",
     rb"\x28\xb5\x2f\xfd": "Zstandard compression",
@@ -32,6 +28,7 @@ _UNREAD = {
         "XML, JSON, GML or Pajek text"
     ),
 }
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 # KONECT and Network Repository pack such files beside the graph.
 _BESIDE_DATA = re.compile(r"(?i)(^|/)(readme|meta\.|ent\.|rel\.|\.|__macosx)")
 
@@ -59,14 +56,7 @@ def unpacked(path: Path) -> Iterator[tuple[IO[bytes], bytes]]:
             yield file, _start(file)
     except UnicodeDecodeError as error:
         raise DatasetError(f"expected UTF-8 text ({error}); save it as UTF-8") from error
-    except (
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        RuntimeError,
-    ) as error:
+    except (*_DAMAGE, RuntimeError) as error:  # The last is zipfile's word for a password.
         raise DatasetError(f"truncated or damaged archive ({error})") from error
 
 
