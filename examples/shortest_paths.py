@@ -57,7 +57,10 @@ def main():
 
     layer = {"keep": 1.0, "step": 0.2, "period": 2, "channel_filter": True, "norm": "none"}
     angles = 2 * math.pi * torch.rand(32)
-    layer |= {"activation": arguments.activation, "coeffs": torch.stack([angles.cos(), angles.sin()])}
+    layer |= {
+        "activation": arguments.activation,
+        "coeffs": torch.stack([angles.cos(), angles.sin()]),
+    }
     model = PolyGNN(1, 32, 1, arguments.layers, input_layer="linear", **layer)
     model.stack.requires_grad_(not arguments.frozen)
     optimizer = torch.optim.Adam(model.parameters())

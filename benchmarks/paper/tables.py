@@ -1,4 +1,4 @@
-"""What the two accuracy tables share: options, a resumable result file, and timed jobs."""
+"""What the accuracy tables share: options, a resumable result file, and timed jobs."""
 
 from __future__ import annotations
 
@@ -96,11 +96,19 @@ class Table:
             raise KeyboardInterrupt
         minutes = (time.monotonic() - self._start) / 60
         print(
-            f"[{minutes:.1f} min] {title}: validation {result.val_accuracy:.1%}, "
+            f"[{minutes:.1f} min] {title}: validation {result.val_score:.1%}, "
             f"{result.epochs} epochs, {result.seconds:.1f} s",
             flush=True,
         )
-        fields = ("val_accuracy", "test_accuracy", "epochs", "seconds", "ending")
+        fields = (
+            "val_accuracy",
+            "test_accuracy",
+            "val_score",
+            "test_score",
+            "epochs",
+            "seconds",
+            "ending",
+        )
         return {field: getattr(result, field) for field in fields}
 
     def save(self) -> None:
@@ -128,10 +136,10 @@ def cell_key(*parts: object) -> str:
     return "/".join(map(str, parts))
 
 
-def accuracy(runs: Sequence[Record]) -> str:
-    values = [100 * run["test_accuracy"] for run in runs]
-    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):.1f}{spread}"
+def accuracy(runs: Sequence[Record], key: str = "test_accuracy", digits: int = 1) -> str:
+    values = [100 * run[key] for run in runs]
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):.{digits}f}{spread}"
 
 
 def markdown(

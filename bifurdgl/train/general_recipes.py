@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ..checks import check_int
 from .recipe import Recipe
 
 _SHARED = Recipe(
@@ -35,30 +36,37 @@ _SHARED = Recipe(
 def relaxation(layers: int = 64, **changes: Any) -> Recipe:
     """Two layers, repeated in half steps, with a field that holds the state to the input.
 
-    It suits tasks whose answer has to be worked out over many hops.
+    It suits tasks whose answer has to be worked out over many hops. It adds up a node's neighbours
+    without weighing them by degree, so that it can count. Past 64 layers the steps get shorter, as
+    a longer flow trains worse, and dropout rises, as more steps average its noise away.
     """
+    refinement = max(1, check_int("layers", layers, 1) / 64)
     recipe = replace(
         _SHARED,
         layers=layers,
         activation="sin",
-        keep=0.5,
-        step=0.5,
+        keep=1 - 0.5 / refinement,
+        step=0.5 / refinement,
+        norm="none",
+        unit_radius=True,
         period=2,
         field=True,
         filter_start="angle",
-        gain=0.5,
-        dropout=0.1,
+        gain=0.7,
+        dropout=min(0.1 * refinement**0.5, 0.4),
+        lr=0.015,
+        stack_scale=2 / 3,
     )
     return recipe.changed(**changes)
 
 
-def normalised(layers: int = 12, **changes: Any) -> Recipe:
-    """A network with BatchNorm, in which every channel has its own filter."""
+def normalised(layers: int = 6, **changes: Any) -> Recipe:
+    """A residual network with BatchNorm, in which every channel has its own filter."""
     recipe = replace(
         _SHARED,
         layers=layers,
-        activation="sin",
-        keep=0.0,
+        activation="relu",
+        keep=1.0,
         step=1.0,
         feature_norm="batch",
         filter_start="uniform",

@@ -27,6 +27,8 @@ class Recipe:
         filter_start: with "share", every filter starts at (1 − s) + s · A, for s =
             `neighbour_share`. With "uniform" each filter draws its own s from 0 to 1, and with
             "angle" it starts at cos a + sin a · A for a random angle a.
+        unit_radius: the filters start and learn as polynomials of A divided by its largest
+            eigenvalue. This suits `norm="none"`. The trained model holds them as polynomials of A.
         gain: the weights start as this multiple of an orthogonal matrix. If it is None,
             `critical_` sets them, with `delta` and the scheme `init`.
         scaling: what `Task.from_dataset` should do to the features.
@@ -83,6 +85,7 @@ class Recipe:
     feature_norm: str | None = None
     field: bool = False
     filter_start: str = "share"
+    unit_radius: bool = False
     gain: float | None = None
     frozen: bool = False
     input_bias: bool = False

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ..datasets import Split
 from ..init import critical_
 from ..nn import PolyGNN
 from ..nn.poly import PolyModule
 from ..optim import parameter_groups
+from ..spectrum import dominant_mode
 from .general_recipes import normalised, relaxation
 from .loop import Progress, Result, Training
 from .objectives import mean_and_spread
@@ -93,6 +95,9 @@ class Run(Training):
         result = super().finish(progress)
         if self._units is not None:
             self._units.fold_into_head()
+        for layer in _filtered_layers(self.model):
+            if parametrize.is_parametrized(layer):
+                parametrize.remove_parametrizations(layer, "coeffs")
         return result
 
 
@@ -110,9 +115,28 @@ class _Units:
         self._head.bias.mul_(self._spread).add_(self._mean)
 
 
+class _OverRadius(nn.Module):
+    """Turns a polynomial of A / radius into one of A, so that Adam's steps suit every term."""
+
+    factors: Tensor
+
+    def __init__(self, layer: PolyModule, radius: float) -> None:
+        super().__init__()
+        factors = radius ** -torch.arange(layer.order + 1.0, device=layer.coeffs.device)
+        factors = factors.unsqueeze(1) if layer.channel_filter else factors
+        self.register_buffer("factors", factors, persistent=False)
+
+    def forward(self, coeffs: Tensor) -> Tensor:
+        return coeffs * self.factors
+
+
+def _filtered_layers(model: nn.Module) -> list[PolyModule]:
+    return [module for module in model.modules() if isinstance(module, PolyModule)]
+
+
 @torch.no_grad()
 def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
-    layers = [module for module in model.modules() if isinstance(module, PolyModule)]
+    layers = _filtered_layers(model)
     if recipe.filter_start != "share" and recipe.order:
         for layer in layers:
             # The terms of a filter lie along the last axis, or before an axis of channels.
@@ -122,6 +146,10 @@ def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
                 terms[0], terms[1] = (2 * math.pi * draw).cos(), (2 * math.pi * draw).sin()
             else:
                 terms[0], terms[1] = 1 - draw, draw
+    if recipe.unit_radius and recipe.order:
+        radius = abs(dominant_mode(task.graph, norm=recipe.norm, tol=0.01).value) or 1.0
+        for layer in layers:
+            parametrize.register_parametrization(layer, "coeffs", _OverRadius(layer, radius))
     if recipe.gain is None:
         # Gaussian weights keep the paper's variance, which ignores the half that ReLU drops.
         is_halved = recipe.init == "ginibre" and recipe.activation == "relu"
@@ -142,7 +170,7 @@ def _parameter_groups(model: PolyGNN, recipe: Recipe) -> list[dict[str, Any]]:
     for group in parameter_groups(model, recipe.lr, **scales):
         for parameter in group["params"]:
             rate, decay = None, recipe.weight_decay
-            if names[parameter].endswith("coeffs"):
+            if "coeffs" in names[parameter].split("."):
                 rate, decay = recipe.filter_lr, recipe.stack_weight_decay
             elif names[parameter].startswith("stack."):
                 rate, decay = recipe.stack_lr, recipe.stack_weight_decay
