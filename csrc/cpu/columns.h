@@ -37,6 +37,14 @@ BIFURDGL_INLINE void for_each_strip(const Tile tile, Body body) {
   }
 }
 
+// `place`, once the same place a strip or so later has been asked for. The processor does not
+// foresee a strip's order by itself. Prefetching past the end of a matrix is harmless.
+template <class T>
+BIFURDGL_INLINE T* streamed(T* place) {
+  __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(place) + 1024 * sizeof(T)));
+  return place;
+}
+
 template <class R, class Part>
 BIFURDGL_INLINE Vec<R> factors(Scale<R> scale, bool by_channel, int64_t column, Part part) {
   if (by_channel && scale.factor) return scale.constant * load(scale.factor + column, part);
@@ -68,10 +76,10 @@ __attribute__((noinline)) void mix_tile(const MixHop<T>& hop, const Tile tile, R
     each_row([&](int64_t, int64_t at) BIFURDGL_LAMBDA {
       Vec<R> z = bias;
       if (gathers) z += gathered_scale * load(values + at, part);
-      if (first) z += first_scale * load(first + at, part);
-      if (second) z += second_scale * load(second + at, part);
-      if (field) z += load(field + at, part);
-      if (pre) store(pre + at, z, part);
+      if (first) z += first_scale * load(streamed(first + at), part);
+      if (second) z += second_scale * load(streamed(second + at), part);
+      if (field) z += load(streamed(field + at), part);
+      if (pre) store(streamed(pre + at), z, part);
       store(values + at, rounded<T>(z), part);
     });
   });
@@ -94,7 +102,7 @@ __attribute__((noinline)) void filter_tile(const FilterGrads<T>& filter, const T
     Vec<R> scale = theta(order), dot{};
     each_row([&](int64_t, int64_t at) BIFURDGL_LAMBDA {
       Vec<R> g = gathers ? lead * load(values + at, part) : Vec<R>{};
-      if (added) g += lag * load(added + at, part);
+      if (added) g += lag * load(streamed(added + at), part);
       if (dots) dot += g * load(v + at, part);
       store(values + at, scale * g, part);
     });
@@ -103,7 +111,7 @@ __attribute__((noinline)) void filter_tile(const FilterGrads<T>& filter, const T
       const T* const earlier = tile.in(filter.earlier(k));
       scale = theta(k), dot = Vec<R>{};
       each_row([&](int64_t, int64_t at) BIFURDGL_LAMBDA {
-        const Vec<R> g = load(earlier + at, part);
+        const Vec<R> g = load(streamed(earlier + at), part);
         if (dots) dot += g * load(v + at, part);
         add_to(values + at, scale * g, part);
       });
@@ -132,10 +140,11 @@ struct Delivery {
     Vec<R> sum{};
     each_row([&](int64_t row, int64_t at) BIFURDGL_LAMBDA {
       const Vec<R> grad = dz(row, at);
-      store(out + at, grad, part);
+      store(streamed(out + at), grad, part);
       sum += grad;
       if (!field_grad) return;
-      accumulates ? add_to(field_grad + at, grad, part) : store(field_grad + at, grad, part);
+      accumulates ? add_to(streamed(field_grad + at), grad, part)
+                  : store(streamed(field_grad + at), grad, part);
     });
     if (bias_sums) add_to(bias_sums + column, sum, part);
   }
@@ -160,8 +169,8 @@ struct StateGrad {
   template <class Part>
   BIFURDGL_INLINE Vec<R> at(int64_t i, Part part) const {
     Vec<R> d = dx ? load(dx + i, part) : Vec<R>{};
-    if (carried) d += keep * load(carried + i, part);
-    if (arriving) d += load(arriving + i, part);
+    if (carried) d += keep * load(streamed(carried + i), part);
+    if (arriving) d += load(streamed(arriving + i), part);
     if (out) store(out + i, d, part);
     return d;
   }

@@ -21,7 +21,7 @@ __attribute__((noinline)) void update_tile(const Update<T>& update, const Tile t
     activate<A, Simd<R>>(load(y + i, part), x, slope);
     const Vec<R> factor = mask.active ? step * mask.at(i) : Vec<R>{} + step;
     x *= factor;
-    if (previous) x += keep * load(previous + i, part);
+    if (previous) x += keep * load(streamed(previous + i), part);
     store(values + i, x);
     if constexpr (with_slopes) {
       store(slopes + i, slope * factor);
@@ -123,9 +123,9 @@ class GeneralWorker : public Worker<T> {
       const R* const y = normalized(hop.update, z, here, nullptr, tile);
       update_rows<false>(hop.update, here, y, tile, here.in(hop.state), here.in(hop.kept));
       if (!hop.weight) return;
-      const T* const written = hop.mix.pre ? hop.mix.pre : hop.out;
+      const T* const z_place = hop.mix.pre ? hop.mix.pre : sum.added[0].data;
       this->project(tile, weight, rows, width, width, nullptr, here.in(hop.out),
-                    next_of(written, hop.kept ? hop.kept : hop.mix.field, here));
+                    next_of(z_place, hop.kept ? hop.kept : hop.out, here));
     });
     this->finish_hop();
   }

@@ -90,7 +90,7 @@ __attribute__((noinline)) void normalize_tile(const R* z, const Tile tile, const
     const Vec<R> mean = by_columns ? load(how.mean + column, part) : Vec<R>{};
     const Vec<R> inverse = by_columns ? load(how.inverse + column, part) : Vec<R>{} + 1;
     each_row([&](int64_t row, int64_t at) BIFURDGL_LAMBDA {
-      const Vec<R> given = load(z + at, part);
+      const Vec<R> given = load(streamed(z + at), part);
       const Vec<R> unit =
           by_rows ? (given - how.mean[row]) * how.inverse[row] : (given - mean) * inverse;
       if (u) store(u + at, unit, part);
@@ -113,7 +113,7 @@ __attribute__((noinline)) void norm_grads_tile(const StateGrad<T> d, const Tile 
       const Vec<R> dy = rounded<Out>(d.at(at, part) * load(slopes + at, part));
       products += dy * load(u + at, part);
       sum += dy;
-      store(out + at, dy * scale, part);
+      store(streamed(out + at), dy * scale, part);
     });
     add_to(sums + column, products, part);
     add_to(sums + tile.width + column, sum, part);
@@ -155,7 +155,7 @@ __attribute__((noinline)) void return_columns(const BatchNormHop<T>& hop, const 
     const Vec<R> along_one = load(hop.norm_bias_grad + column, part) * share;
     const Vec<R> along_z = load(hop.norm_weight_grad + column, part) * share * own;
     delivery.strip(column, part, each_row, [&](int64_t, int64_t at) BIFURDGL_LAMBDA {
-      const Vec<R> centred = load(z + at, part) - mean;
+      const Vec<R> centred = load(streamed(z + at), part) - mean;
       return (load(delivery.out + at, part) - along_one - centred * along_z) * scale;
     });
   });
