@@ -128,6 +128,8 @@ void define(py::module_& module) {
   module.def("bank_work_buffers", &bank_work_buffers);
   module.def("general_forward_work_buffers", &general_forward_work_buffers);
   module.def("general_backward_work_buffers", &general_backward_work_buffers);
+  module.def("saved_states", &saved_states);
+  module.def("replayed_states", &replayed_states);
   bind(module, "compress", cpu::compress);
   bind(module, "transpose", cpu::transpose);
   bind(module, "normalize", cpu::normalize);

@@ -135,7 +135,7 @@ struct Stack {
   FeatureNorm feature_norm;
   PerLayer norm_weight, norm_bias;  // (width)
   void* moments;  // of BatchNorm, (layers, 2, width): forward writes each mean and biased variance
-  void* states;   // X after 2, 4, ... layers, but not the last: backward needs them, given `keep`
+  void* states;   // some X, (saved_states, rows, width): backward needs them, given `keep`
   BIFURDGL_FIELDS(dtype, matrix, layers, order, in_width, width, basis, activation, dropout, feat,
                   weight, coeffs, bias, seeds, row_ids, pre, projected, work, bank, is_general,
                   keep, step, channel_filter, all_layers, field, feature_norm, norm_weight,

@@ -1,7 +1,7 @@
 // The hops of a Stack of general layers.
 //
-// Forward saves each Z and every second X. Backward forms the other X from the one before it, with
-// the activation that it evaluates anyway, and V from X.
+// Forward saves each Z and a few X. Backward forms every other X from the one before it, with the
+// activation that it evaluates anyway, and V from X.
 #pragma once
 
 #include "general_hop.h"
@@ -9,7 +9,14 @@
 
 namespace bifurdgl {
 
-// How many (rows, width) buffers Stack::work holds.
+// Given `keep`, X is saved after every so many layers. Saving every second costs backward nothing.
+// Every fourth costs it two passes over the rows and two buffers, which a deep stack repays.
+inline int64_t state_spacing(int64_t layers) { return layers < 16 ? 2 : 4; }
+inline int64_t saved_states(int64_t layers) { return (layers - 1) / state_spacing(layers); }
+inline int64_t replayed_states(int64_t layers) { return state_spacing(layers) - 2; }
+
+// How many (rows, width) buffers Stack::work holds. With `keep`, backward's are followed by the
+// replayed states.
 inline int general_forward_work_buffers(int64_t order, bool holds_pre) {
   return forward_work_buffers(order, false) + 2 + holds_pre;
 }
@@ -27,8 +34,9 @@ struct GeneralLayers : Layers<T> {
   }
   // Where the input of a layer other than the first is saved, if it is.
   T* state(int64_t layer) const {
-    const bool is_saved = this->keep != 0 && layer % 2 == 0 && layer < this->layers;
-    return is_saved ? this->buffer(this->states, layer / 2 - 1) : nullptr;
+    const int64_t spacing = state_spacing(this->layers);
+    const bool is_saved = this->keep != 0 && layer % spacing == 0 && layer < this->layers;
+    return is_saved ? this->buffer(this->states, layer / spacing - 1) : nullptr;
   }
   const T* input(int64_t layer) const {
     return layer == 0 ? static_cast<const T*>(this->feat) : state(layer);
@@ -42,6 +50,26 @@ struct GeneralLayers : Layers<T> {
             Real<T>(this->keep),
             Real<T>(this->step),
             this->keep != 0 ? previous : nullptr};
+  }
+  MixHop<T> copy_of(const T* z) const {
+    MixHop<T> mix;
+    mix.sum = this->template blank<ForwardHop<T>>().sum;
+    mix.sum.added[0].data = z;
+    return mix;
+  }
+  // The input of `layer`, which backward asks for from the last to the first. The first to be asked
+  // for after a saved one is formed in `room`, along with those between.
+  template <class Run>
+  const T* replayed_input(int64_t layer, T* room, Run& run) const {
+    if (this->keep == 0) return nullptr;
+    const int64_t since = layer % state_spacing(this->layers), saved = layer - since;
+    const auto after = [&](int64_t n) { return n ? this->buffer(room, n - 1) : input(saved); };
+    const bool is_first = since == replayed_states(this->layers) || layer + 2 == this->layers;
+    for (int64_t n = 0; is_first && n < since; ++n) {
+      run(UpdateHop<T>{copy_of(this->buffer(this->pre, saved + n)), update(saved + n, after(n)),
+                       this->buffer(room, n)});
+    }
+    return after(since);
   }
   // Runs one of Clenshaw's hops, whose factors may be by channel.
   template <class Run>
@@ -76,9 +104,7 @@ void schedule_general(const ForwardCall& call, Run& run) {
       if (!whole.pre) whole.pre = s.buffer(s.work, partials + 2);
       whole.moments = s.moments_of(layer);
       run(whole);
-      hop.mix = {};
-      hop.mix.sum = s.template blank<ForwardHop<T>>().sum;
-      hop.mix.sum.added[0].data = whole.pre;
+      hop.mix = s.copy_of(whole.pre);
     }
     const bool last = layer + 1 == s.layers;
     hop.update = s.update(layer, x);
@@ -106,6 +132,7 @@ void schedule_general(const BackwardCall& call, Run& run) {
   T *const state_grad = s.buffer(s.work, 2), *const middle = s.buffer(s.work, 3);
   const int64_t spare = general_backward_work_buffers(order, false);
   const auto partial = [&](int64_t k) { return s.buffer(s.work, spare + 1 + k % 2); };
+  T* const replayed = s.buffer(s.work, general_backward_work_buffers(order, call.value_grad));
 
   const T* carried = nullptr;
   for (int64_t layer = s.layers; layer >= 0; --layer) {
@@ -149,7 +176,8 @@ void schedule_general(const BackwardCall& call, Run& run) {
       if (hop.filtered && s.keep != 0) hop.state_grad = state_grad;
       carried = hop.filtered ? state_grad : hop.arriving;
       hop.pre = s.buffer(s.pre, before);
-      hop.update = s.update(before, hop.filtered && !filter.input ? s.input(before) : nullptr);
+      const bool forms_x = hop.filtered && !filter.input;
+      hop.update = s.update(before, forms_x ? s.replayed_input(before, replayed, run) : nullptr);
       hop.norm_weight_grad = s.grad(call.norm_weight_grad, before * width);
       hop.norm_bias_grad = s.grad(call.norm_bias_grad, before * width);
       hop.grads = {z_grad(before), s.grad(call.bias_grad, before * width),

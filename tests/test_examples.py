@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,7 +15,8 @@ import torch.distributed as dist
 import bifurdgl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SCRIPTS = {path.name for path in EXAMPLES.glob("*.py")} - {"communities.py", "distributed.py"}
+APART = {"communities.py", "distributed.py", "shortest_paths.py"}
+SCRIPTS = {path.name for path in EXAMPLES.glob("*.py")} - APART
 needs_gloo = pytest.mark.skipif(
     sys.platform != "linux" or not dist.is_available(), reason="needs gloo on Linux's loopback"
 )
@@ -43,6 +45,19 @@ def test_an_example_learns(dgl, script, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     assert accuracy(capsys.readouterr().out) > 0.8
+
+
+def test_shortest_paths_are_learned(dgl, tmp_path, monkeypatch, capsys):
+    nodes, forward = 6, [(i, i + 1) for i in range(5)]
+    distances = np.abs(np.arange(nodes) - np.arange(nodes)[:, None]).ravel()  # from each source
+    arrays = {"num_nodes": [nodes] * nodes, "num_edges": [10] * nodes, "sssp": distances}
+    arrays["edges"] = (forward + [pair[::-1] for pair in forward]) * nodes
+    arrays["x"] = (distances == 0)[:, None]
+    parts = {f"{part}_{key}": arrays[key] for part in ("train", "val", "test") for key in arrays}
+    np.savez(tmp_path / "paths.npz", **parts)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "paths.npz"), "--epochs=100"])
+    runpy.run_path(str(EXAMPLES / "shortest_paths.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < np.log10(distances.var()) - 0.5
 
 
 def gradients(ranks, wrap=lambda model: model):

@@ -6,7 +6,7 @@ import pytest
 from bifurdgl import datasets
 
 pytest.importorskip("optuna")
-from benchmarks.paper import depth, table1, tables
+from benchmarks.paper import ablations, depth, rates, table1, tables
 
 
 @pytest.fixture
@@ -52,6 +52,25 @@ def test_a_budget_fills_every_cell_first(options, tmp_path, monkeypatch, jobs):
     for cell in cells(tmp_path).values():
         assert cell["runs"]
         assert cell["chosen"] == table1.best_trial(cell["trials"][: cell["searched"]])
+
+
+def test_the_ablations_change_what_they_name(options, tmp_path):
+    board = datasets.minesweeper(8, 8)
+    arrays = {"edges": np.transpose(board.adjacency.nonzero()), "node_labels": board.labels}
+    parts = np.arange(64) % 3 == np.arange(3)[:, None, None]
+    arrays |= dict(zip(("train_masks", "val_masks", "test_masks"), parts, strict=True))
+    np.savez(tmp_path / "minesweeper.npz", node_features=np.eye(64), **arrays)
+    chosen = ["--datasets", "minesweeper", "--models", "default", "frozen", "gcn", "--layers=64"]
+    assert ablations.main([*options[:-3], *chosen, "--runs=1"]) == 0
+    gains = {key.split("/")[1]: cell["runs"][0]["gains"] for key, cell in cells(tmp_path).items()}
+    assert gains["frozen"] == pytest.approx([gains["default"][0]] * 2)
+    assert gains["gcn"] == [None, None]
+    assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_of_rates_has_both_kinds(options, tmp_path):
+    assert rates.main([*options[:-1], "--models", "plain", "--layers", "32"]) == 0
+    assert list(cells(tmp_path)) == ["cora/plain/32/one", "cora/plain/32/groups"]
 
 
 def test_depth_table_resumes(options, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from scipy.ndimage import convolve
 
 from bifurdgl import datasets, train
+from bifurdgl.nn import PolyGNN
 from bifurdgl.train import loop
 from bifurdgl.train.general_recipes import normalised, relaxation
 from bifurdgl.train.runs import Run, _parameter_groups
@@ -50,7 +51,9 @@ def test_standard_scaling_gives_unit_variance_but_spares_word_counts():
 def test_the_weights_and_filters_start_as_the_recipes_say():
     stack = trained(relaxation(6, hidden=16, period=2, gain=0.5, epochs=0)).model.stack
     torch.testing.assert_close(stack.weight @ stack.weight.mT, torch.eye(16).expand(2, 16, 16) / 4)
-    torch.testing.assert_close(stack.coeffs.norm(dim=1), torch.ones(2, 16))
+    radius = (1 + 2 * math.cos(math.pi / 13)) * (1 + 2 * math.cos(math.pi / 16))  # of the board
+    lengths = (stack.coeffs * torch.tensor([[1], [radius]])).norm(dim=1)
+    torch.testing.assert_close(lengths, torch.ones(2, 16), rtol=0.01, atol=0)
     assert len(stack.coeffs.sign().mT.reshape(-1, 2).unique(dim=0)) == 4
     stack = trained(normalised(3, hidden=16, epochs=0)).model.stack
     torch.testing.assert_close(stack.coeffs.sum(1), torch.ones(3, 16))
@@ -62,14 +65,27 @@ def test_each_part_gets_its_rate_unless_one_is_given():
     def rates(**changes):
         scales = {"lr": 1.0, "stack_scale": 2.0, "filter_scale": 3.0, "field_scale": 4.0}
         recipe = relaxation(2, epochs=0, **scales, **changes)
-        model = trained(recipe).model
+        model = Run(recipe, TASK, SPLIT, 0).model
+        coeffs = model.stack.parametrizations.coeffs.original
         found = {p: g["lr"] for g in _parameter_groups(model, recipe) for p in g["params"]}
         assert len(found) == len(list(model.parameters()))
-        parts = model.first.bias, model.stack.weight, model.stack.coeffs, model.field.weight
+        parts = model.first.bias, model.stack.weight, coeffs, model.field.weight
         return [found[parameter] for parameter in parts]
 
     assert rates() == [1, 2, 3, 4]
     assert rates(stack_lr=0.5, filter_lr=0.0) == [1, 0.5, 0, 4]
+
+
+def test_a_trained_relaxation_is_an_ordinary_model():
+    recipe = relaxation(4, hidden=8, epochs=10, averaging=0.5)
+    result, fresh = trained(recipe), PolyGNN(**recipe.model_arguments(TASK)).eval()
+    fresh.load_state_dict(result.model.state_dict())
+    torch.testing.assert_close(fresh(TASK.graph, TASK.features), result.logits)
+
+
+def test_more_than_64_layers_divide_the_same_flow():
+    steps = [(recipe.keep, recipe.step) for recipe in map(relaxation, (4, 64, 256))]
+    assert steps == [(0.5, 0.5), (0.5, 0.5), (0.875, 0.125)]
 
 
 @pytest.mark.parametrize("make", [relaxation, normalised])

@@ -19,7 +19,7 @@ from bifurdgl import datasets, theory, train
 from bifurdgl.train.recipe import relu_gcn
 from bifurdgl.train.runs import Run
 
-from .tables import Record, Table, accuracy, cell_key, make_parser, markdown
+from .tables import Record, Table, accuracy, add_a_run, cell_key, make_parser, markdown
 
 RECIPES = {"minesweeper": "relaxation", "tolokers": "normalised", "cora": "diffusion"}
 # For each variant, its changes to the recipe, and the depths that it has on each data set.
@@ -125,15 +125,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for layers in VARIANTS[variant][1].get(name, [])
         if layers in (arguments.layers or [layers])
     }
-
-    def step() -> bool:
-        unfinished = [key for key, runs in cells.items() if len(runs) < arguments.runs]
-        if unfinished:
-            key = min(unfinished, key=lambda key: len(cells[key]))
-            cells[key].append(run_once(table, arguments, *key, seed=len(cells[key])))
-        return bool(unfinished)
-
-    status = table.fill(step)
+    run = functools.partial(run_once, table, arguments)
+    status = table.fill(functools.partial(add_a_run, cells, arguments.runs, run))
     plot(table.data, arguments.out.with_suffix(".png"))
     return status
 

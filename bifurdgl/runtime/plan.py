@@ -114,8 +114,9 @@ def result_shapes(
     byproduct = (layers, 2, shape[1]) if settings.feature_norm == "batch" else None
     if bank is not None:
         byproduct = bank.order - bank.first + 1, rows, feat.shape[1]
-    # Each array has a slice for each layer, except that `states` has one for every second.
-    slices = layers + (layers - 1) // 2 if "states" in saves else len(saves) * layers
+    slices = len(saves) * layers
+    if "states" in saves:
+        slices = layers + native.extension.saved_states(layers)
     out = (layers, *shape) if settings.all_layers else shape
     return out, byproduct, (slices, *shape) if saves else None
 
@@ -201,6 +202,9 @@ class Plan:
                 [getattr(extension, "general_" * general + name)(order, i) for i in (False, True)]
                 for name in ("forward_work_buffers", "backward_work_buffers")
             )
+            if settings.keep:
+                replayed = extension.replayed_states(self.layers)
+                self._backward_work = [count + replayed for count in self._backward_work]
         else:
             stack["bank"] = {"first": bank.first, "scale": bank.scale, "shift": bank.shift}
             self._work_bytes, self._byproduct_dtype = max(in_width, width) * dtype.itemsize, dtype
