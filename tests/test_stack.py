@@ -37,10 +37,10 @@ def test_saved_activations_do_not_grow_with_the_order(order):
 
 @pytest.mark.parametrize("feature_norm", [None, "batch", "layer"])
 @pytest.mark.parametrize("order", [1, 10])
-def test_a_general_stack_keeps_each_z_and_every_second_state(order, feature_norm):
+def test_a_general_stack_keeps_each_z_and_every_fourth_state(order, feature_norm):
     options = {"feature_norm": feature_norm, "channel_filter": True, "dropout": 0.1}
     assert saved_numbers(PolyStack(8, 64, order, **options)) == 1 + 64
-    assert saved_numbers(PolyStack(8, 64, order, keep=1, **options)) == 64 + 32
+    assert saved_numbers(PolyStack(8, 64, order, keep=1, **options)) == 64 + 16
     assert saved_numbers(PolyStack(8, 64, order, keep=1, checkpoint=True, **options)) <= 16
 
 

@@ -20,7 +20,7 @@ from .runs import run
 from .splits import choose_split
 from .task import Task
 
-SIDE = 72
+SIDE = 90
 EPOCHS = 300
 DEPTHS = (4, 16, 64)
 

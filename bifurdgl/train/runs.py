@@ -95,9 +95,7 @@ class Run(Training):
         result = super().finish(progress)
         if self._units is not None:
             self._units.fold_into_head()
-        for layer in _filtered_layers(self.model):
-            if parametrize.is_parametrized(layer):
-                parametrize.remove_parametrizations(layer, "coeffs")
+        _fold_in_radius(self.model)
         return result
 
 
@@ -132,6 +130,15 @@ class _OverRadius(nn.Module):
 
 def _filtered_layers(model: nn.Module) -> list[PolyModule]:
     return [module for module in model.modules() if isinstance(module, PolyModule)]
+
+
+@torch.no_grad()
+def _fold_in_radius(model: nn.Module) -> None:
+    # All are read before any is written, as two layers may share one filter.
+    folded = {m: m.coeffs for m in _filtered_layers(model) if parametrize.is_parametrized(m)}
+    for layer, coeffs in folded.items():
+        parametrize.remove_parametrizations(layer, "coeffs", leave_parametrized=False)
+        layer.coeffs.copy_(coeffs)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Compiles the bindings and the unchanged CUDA sources for the host, cached by their contents."""
 
+import fcntl
 import hashlib
 import os
 import subprocess
@@ -30,11 +31,13 @@ def cached(suffix, command, inputs):
     for path in sorted(inputs):
         digest.update(path.read_bytes())
     output = CACHE / (digest.hexdigest()[:20] + suffix)
-    if not output.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        unfinished = output.with_suffix(f".{os.getpid()}")
-        subprocess.run([*command, "-o", unfinished], check=True)
-        unfinished.replace(output)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with output.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another process may be building the same
+        if not output.exists():
+            unfinished = output.with_suffix(".unfinished")
+            subprocess.run([*command, "-o", unfinished], check=True)
+            unfinished.replace(output)
     return output
 
 
