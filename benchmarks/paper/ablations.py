@@ -109,7 +109,7 @@ def plot(data: Record, path: Path) -> None:
     axes.set_xticks(depths, map(str, depths))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower left")
+    axes.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.42))
     figure.savefig(path, dpi=100)
 
 
