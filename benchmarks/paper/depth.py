@@ -21,7 +21,7 @@ from bifurdgl.nn.polygnn import Features, InputProjection, dropout
 from bifurdgl.train.loop import Progress
 from bifurdgl.train.recipe import diffusion, ginibre, relu_gcn
 
-from .tables import Record, Table, accuracy, cell_key, make_parser, markdown
+from .tables import Record, Table, accuracy, add_a_run, cell_key, make_parser, markdown
 
 DATASETS = ("cora", "citeseer", "chameleon", "pubmed")
 RECIPES = {"ours": diffusion, "ginibre": ginibre, "relu": relu_gcn}
@@ -132,18 +132,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         for model in arguments.models
     }
 
-    def load(key: tuple[str, int, str]) -> float:
+    def load(runs: list[Record]) -> float:
         """A cell four times as slow gets half the runs of a budget."""
-        return math.sqrt(len(cells[key]) * sum(run["seconds"] for run in cells[key]))
+        return math.sqrt(len(runs) * sum(run["seconds"] for run in runs))
 
-    def step() -> bool:
-        unfinished = [key for key, runs in cells.items() if len(runs) < arguments.runs]
-        if unfinished:
-            key = min(unfinished, key=load)
-            cells[key].append(run_once(table, arguments, *key, seed=len(cells[key])))
-        return bool(unfinished)
-
-    return table.fill(step)
+    run = functools.partial(run_once, table, arguments)
+    return table.fill(functools.partial(add_a_run, cells, arguments.runs, run, load))
 
 
 if __name__ == "__main__":

@@ -132,11 +132,16 @@ class Table:
         return status
 
 
-def add_a_run(cells: dict[Any, list[Record]], runs: int, run: Callable[..., Record]) -> bool:
-    """Adds `run(*key, seed)` to the cell that has the fewest, unless every cell has `runs`."""
+def add_a_run(
+    cells: dict[Any, list[Record]],
+    runs: int,
+    run: Callable[..., Record],
+    load: Callable[[list[Record]], float] = len,
+) -> bool:
+    """Adds `run(*key, seed)` to the cell with the least load, unless every cell has `runs`."""
     unfinished = [key for key, done in cells.items() if len(done) < runs]
     if unfinished:
-        key = min(unfinished, key=lambda key: len(cells[key]))
+        key = min(unfinished, key=lambda key: load(cells[key]))
         cells[key].append(run(*key, len(cells[key])))
     return bool(unfinished)
 

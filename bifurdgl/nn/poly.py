@@ -233,8 +233,16 @@ class PolyStack(PolyModule):
         norm = "fixed" if norm == "batch" and not self.training else norm
         dropout = self.dropout if self.training else 0.0
         settings = Settings(
-            *(self.num_layers, basis, self.activation, dropout, bool(self.checkpoint)),
-            *(float(self.keep), float(self.step), by_channel, norm, bool(all_layers)),
+            layers=self.num_layers,
+            basis=basis,
+            activation=self.activation,
+            dropout=dropout,
+            checkpoint=bool(self.checkpoint),
+            keep=float(self.keep),
+            step=float(self.step),
+            channel_filter=by_channel,
+            feature_norm=norm,
+            all_layers=bool(all_layers),
         )
         matrix, feat, weight, coeffs = operands(
             graph, feat, self.weight, thetas, self.norm, edge_weight, settings
@@ -250,7 +258,9 @@ class PolyStack(PolyModule):
             scale = scale * (self.running_var.to(real) + native.NORM_EPSILON).rsqrt()
             shift = shift - scale * self.running_mean
         field = None if field is None else self._checked_field(field, feat)
-        tensors = Tensors(feat, weight, coeffs, bias, None, None, field, scale, shift)
+        tensors = Tensors(
+            feat, weight, coeffs, bias, field=field, norm_weight=scale, norm_bias=shift
+        )
         if norm != "batch":
             return run_layers(matrix, tensors, settings)
         rows = feat.numel() // self.feats
