@@ -3,6 +3,7 @@ import gzip
 import io
 import pickle
 import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -265,6 +266,69 @@ def test_several_numbers_on_each_dgl_edge_are_refused_by_name(tmp_path):
     dgl.save_graphs(str(tmp_path / "g.bin"), graph, formats="csc")
     with pytest.raises(DatasetError, match=r"edge weights: expected shape \(3,\), got \(3, 2\)"):
         load(tmp_path / "g.bin")
+
+
+def save_features(folder, features, save=np.savez):
+    save(folder / "g.npz", edges=[[0, 1], [1, 2]], node_features=features)
+    return folder / "g.npz"
+
+
+@pytest.mark.parametrize("share", [1, 0.01])
+def test_mapping_allocates_far_less_than_the_features(tmp_path, share):
+    features = np.random.default_rng(0).random((4000, 2000), np.float32)
+    features[features > share] = 0
+    path = save_features(tmp_path, features)
+    tracemalloc.start()
+    dataset = load(path, mapped=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < features.nbytes / 6  # A mask of the features would take a quarter.
+    assert isinstance(dataset.features, np.memmap if share == 1 else sparse.csr_matrix)
+    assert np.array_equal(dataset.features if share == 1 else dataset.features.toarray(), features)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "f8"])
+def test_mapped_features_keep_their_dtype_and_are_read_only(tmp_path, dtype):
+    path = save_features(tmp_path, FEATURES.astype(dtype))
+    dataset, in_memory = load(path, mapped=True), load(path)
+    assert (dataset.features.dtype, dataset.features.flags.writeable) == (dtype, False)
+    np.testing.assert_array_equal(dataset.features, in_memory.features)
+    assert dataset.notes == (*in_memory.notes, "mapped the features")
+
+
+@pytest.mark.parametrize("case", ["deflated", "gzip", "fortran", "big-endian", "gaps", "table"])
+def test_features_that_cannot_be_mapped_are_read(tmp_path, case):
+    features = {
+        "fortran": np.asfortranarray(FEATURES),
+        "big-endian": FEATURES.astype(">f4"),
+        "gaps": np.where(FEATURES == 3, np.nan, FEATURES),
+    }.get(case, FEATURES)
+    path = save_features(
+        tmp_path, features, np.savez_compressed if case == "deflated" else np.savez
+    )
+    if case == "gzip":
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    nodes = write(tmp_path, "id,label\n2,a\n0,b\n3,a\n1,b\n") if case == "table" else None
+    dataset, in_memory = load(path, nodes=nodes, mapped=True), load(path, nodes=nodes)
+    assert (type(dataset.features), dataset.notes) == (np.ndarray, in_memory.notes)
+    np.testing.assert_array_equal(dataset.features, in_memory.features)
+
+
+def test_bad_features_are_refused_when_mapped(tmp_path):
+    features = np.ones((4, 9000))
+    data = (path := save_features(tmp_path, features)).read_bytes()
+    flipped = data[:-9000] + b"\1" + data[-8999:]
+    for damaged in (data[:-9000], data[:9000] + data[18000:], flipped):
+        path.write_bytes(damaged)
+        with pytest.raises(DatasetError):
+            load(path, mapped=True)
+    with zipfile.ZipFile(io.BytesIO(data)) as whole, zipfile.ZipFile(path, "w") as cut:
+        cut.writestr("node_features.npy", whole.read("node_features.npy")[:-8])
+        cut.writestr("edges.npy", whole.read("edges.npy"))
+    with pytest.raises(DatasetError, match="truncated"):
+        load(path, mapped=True)
+    with pytest.raises(DatasetError, match=r"finite float32 numbers, got 1e\+300"):
+        load(save_features(tmp_path, features * 1e300), mapped=True)
 
 
 def test_matrix_market_from_network_repository(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from text_files import STORED, named_edges, write
 
-from bifurdgl.datasets import DatasetError, load
+from bifurdgl.datasets import DatasetError, MissingColumnError, load
 
 
 def read(folder, table, edges="from,to\nann,bob\n", **options):
@@ -245,3 +245,14 @@ def test_real_or_several_labels_are_targets(tmp_path, values, expected):
 def test_bad_node_tables_are_blamed(tmp_path, table, options, message):
     with pytest.raises(DatasetError, match=rf"nodes\.csv: .*{message}"):
         read(tmp_path, table, "1 2\n", **options)
+
+
+def test_only_a_missing_column_of_features_has_its_own_error(tmp_path):
+    edges = write(tmp_path, "a b\n")
+    nodes = write(tmp_path, "id,age,town\na,1,x\nb,2,y\n", "nodes.csv")
+    with pytest.raises(MissingColumnError, match=r"nodes\.csv: --features: .* got 'height'"):
+        load(edges, nodes=nodes, features=["age", "height"])
+    for options in ({"features": ["town"]}, {"label_column": "height"}):
+        with pytest.raises(DatasetError) as raised:
+            load(edges, nodes=nodes, **options)
+        assert raised.type is DatasetError

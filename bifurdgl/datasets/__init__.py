@@ -1,6 +1,6 @@
 """One reader for graph files, node tables and the paper's data sets."""
 
-from .dataset import Dataset, DatasetError, Split
+from .dataset import Dataset, DatasetError, MissingColumnError, Split
 from .generated import contextual_block_model, minesweeper
 from .named import NAMES
 from .options import SOURCE_HELP, add_arguments, given_options, load_from_arguments
@@ -13,6 +13,7 @@ __all__ = [
     "SOURCE_HELP",
     "Dataset",
     "DatasetError",
+    "MissingColumnError",
     "Split",
     "add_arguments",
     "contextual_block_model",

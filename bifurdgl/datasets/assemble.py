@@ -14,6 +14,7 @@ DIRECTIONS = ("symmetric", "stored", "reversed")
 LOOPS = ("one", "stored", "none")
 # Below this share of non-zeros, features are cheaper to store, drop out and project sparse.
 _SPARSE_BELOW = 0.4
+_BLOCK_VALUES = 2**18
 _Features: TypeAlias = sparse.csr_matrix | np.ndarray | None
 
 
@@ -31,10 +32,13 @@ def assemble(
     targets, label_names = _targets(contents, notes, regression)
     labels, class_names = _labels(contents, notes) if targets is None else (None, None)
     filled, gaps = _fill_gaps(contents.features, notes)
+    features = _features(filled)
+    if isinstance(features, np.memmap):
+        notes.append("mapped the features")
     return Dataset(
         name=name,
         adjacency=adjacency,
-        features=_features(filled),
+        features=features,
         labels=labels,
         class_names=class_names,
         splits={kind: _splits(masks) for kind, masks in contents.masks.items()},
@@ -111,11 +115,18 @@ def _set_loops(adjacency: sparse.csr_matrix, loops: str, notes: list[str]) -> sp
     return adjacency + sparse.identity(len(diagonal), np.float32, format="csr")
 
 
+def _row_blocks(features: np.ndarray) -> list[np.ndarray]:
+    """Views of a few rows each, so that no temporary is as large as the features."""
+    rows = max(1, _BLOCK_VALUES // features.shape[1])
+    return np.split(np.asarray(features), range(rows, len(features), rows))
+
+
 def _fill_gaps(features: _Features, notes: list[str]) -> tuple[_Features, tuple | None]:
     if not isinstance(features, np.ndarray) or features.dtype.kind != "f":
         return features, None
-    if not (gaps := np.isnan(features)).any():
+    if not any(np.isnan(block).any() for block in _row_blocks(features)):
         return features, None
+    gaps = np.isnan(features)
     means = np.nansum(features, 0, np.float64) / np.maximum((~gaps).sum(0), 1)
     notes.append(f"filled in {gaps.sum():,} missing features with their column's mean")
     return np.where(gaps, means, features), gaps.nonzero()
@@ -126,8 +137,10 @@ def _features(features: _Features) -> _Features:
         return None
     cutoff = _SPARSE_BELOW * features.shape[0] * features.shape[1]
     if isinstance(features, np.ndarray):
-        features = checks.finite_float32("features", features)
-        return sparse.csr_matrix(features) if np.count_nonzero(features) < cutoff else features
+        blocks = _row_blocks(features)
+        if sum(np.count_nonzero(checks.finite_float32("features", b)) for b in blocks) < cutoff:
+            return sparse.vstack([sparse.csr_matrix(b.astype(np.float32)) for b in blocks], "csr")
+        return features if isinstance(features, np.memmap) else np.asarray(features, np.float32)
     values = checks.finite_float32("features", features.data)
     matrix = sparse.csr_matrix((values, features.indices, features.indptr), features.shape)
     return matrix if matrix.nnz < cutoff else matrix.toarray()

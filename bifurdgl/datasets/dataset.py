@@ -18,6 +18,15 @@ class DatasetError(ValueError):
     """
 
 
+class MissingColumnError(DatasetError):
+    """The node table lacks a column that `features` names.
+
+    Example:
+        >>> datasets.load("edges.csv", nodes="nodes.csv", features=["height"])
+        MissingColumnError: nodes.csv: --features: expected the title or number of one column, ...
+    """
+
+
 class Split(NamedTuple):
     """Three disjoint arrays of node indices.
 
@@ -38,6 +47,7 @@ class Dataset:
         name: the file's stem, or the data set's name.
         adjacency: (N, N) CSR, float32; row = source, column = target.
         features: (N, F) float32, CSR when mostly zero and an array otherwise; or None.
+            A `numpy.memmap`, from `load(..., mapped=True)`, has the dtype of the file.
         labels: (N,) int64 positions in `class_names`, -1 where unlabelled; or None.
         class_names: (C,) the labels as the file spells them; or None.
         splits: the file's own splits under "file", and Geom-GCN's under "geom".

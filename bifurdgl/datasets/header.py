@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from .dataset import DatasetError
+from .dataset import DatasetError, MissingColumnError
 from .table import Row, Table, filled_width, is_number, split
 
 _MAX_TITLE_ROWS = 10
@@ -32,7 +32,8 @@ def find_column(
         found = found or titled(table.titles, [re.sub(r"[\W_]", "", given).casefold()])
     if len(found) > 1 or (given is not None and not found):
         got = f"{given!r}" if given is not None else f"{len(found)} titled {table.name(found[0])}"
-        raise DatasetError(
+        kind = MissingColumnError if option == "--features" and not found else DatasetError
+        raise kind(
             f"{option}: expected the title or number of one column, got {got}; "
             f"the columns are {listed(table, range(table.width))}"
         )

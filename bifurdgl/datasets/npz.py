@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import io
+import math
+import struct
 import tokenize
+import zipfile
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -13,6 +18,11 @@ from . import checks
 from .dataset import Contents, DatasetError, Split
 
 _MASKS = {"{}_masks": "file", "{}_mask": "file", "node_{}_mask": "file", "geom_{}_mask": "geom"}
+_FEATURES = [
+    prefix + name
+    for name in ("features", "attr_matrix", "feat", "feature", "x", "h")
+    for prefix in ("node_", "")
+]
 
 
 class _Arrays:
@@ -26,7 +36,7 @@ class _Arrays:
         if (key := next(keys, None)) is None:
             return None
         try:
-            array = np.asarray(self._arrays[key])
+            array = np.asanyarray(self._arrays[key])
         except ValueError as error:
             if "pickle" not in str(error):
                 raise
@@ -42,19 +52,43 @@ class _Arrays:
         return array
 
 
-def read(file: IO[bytes]) -> Contents:
+def read(file: IO[bytes], mapped: bool = False) -> Contents:
     try:
         with np.load(file, allow_pickle=False) as archive:
-            return from_arrays(archive)
+            on_disk = _mapped_features(file, archive.zip) if mapped else {}
+            return from_arrays(ChainMap(on_disk, archive))
     except DatasetError:
         raise
     except (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         raise DatasetError(f"truncated or damaged npz archive ({error})") from error
 
 
+def _mapped_features(file: IO[bytes], archive: zipfile.ZipFile) -> dict[str, np.memmap]:
+    """The features under their name, if the file holds them as they would lie in memory."""
+    key = next((key for key in _FEATURES if f"{key}.npy" in archive.namelist()), None)
+    if key is None or not isinstance(getattr(file, "raw", None), io.FileIO):
+        return {}
+    info = archive.getinfo(f"{key}.npy")
+    with archive.open(info) as member:
+        if info.compress_type != zipfile.ZIP_STORED or np.lib.format.read_magic(member) != (1, 0):
+            return {}
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+        if is_fortran or dtype.kind not in "biuf" or not dtype.isnative or 0 in shape:
+            return {}
+        header_size = member.tell()
+        # Reading to the end checks the CRC, and that every page of the map exists.
+        size = sum(map(len, iter(lambda: member.read(2**20), b"")))
+    if size != math.prod(shape) * dtype.itemsize:
+        return {}
+    # A member starts with 30 bytes, which end with the lengths of the two fields that follow.
+    file.seek(info.header_offset)
+    offset = info.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30))) + header_size
+    return {key: np.memmap(file, dtype, "r", offset, shape)}
+
+
 def from_arrays(stored: Mapping[str, Any]) -> Contents:
     arrays = _Arrays(stored)
-    features = arrays.get("features", "attr_matrix", "feat", "feature", "x", "h", prefix="node_")
+    features = arrays.get(*_FEATURES)
     if "attr_indices" in stored:
         shape, row, col = _entries(arrays, "attr_")
         values = checks.finite_float32("attr_data", arrays["attr_data"])

@@ -42,6 +42,7 @@ def load(
     features: Sequence[str] | None = None,
     regression: bool = False,
     labels: bool = True,
+    mapped: bool = False,
 ) -> Dataset:
     """Reads a graph. Nothing is unpickled; a file that cannot be read raises `DatasetError`.
 
@@ -61,6 +62,8 @@ def load(
         features: the node table's columns of features, in order; by default every numeric one.
         regression: takes the labels for amounts even if they are whole numbers, -1 included.
         labels: whether to read the labels and the splits, which a prediction does not need.
+        mapped: leaves dense features on disk, as a read-only `numpy.memmap` of their stored dtype,
+            if `numpy.savez` wrote them and they have no gaps. The file must then stay unchanged.
 
     Example:
         >>> dataset = datasets.load("edges.csv", nodes="nodes.csv", features=["age", "score"])
@@ -85,7 +88,7 @@ def load(
     path = locate(source, data_dir)
     with _blame(source):
         if path.is_file():
-            contents = _read_graph(path, header, weights, edge_columns)
+            contents = _read_graph(path, header, weights, edge_columns, mapped and nodes is None)
         elif (name := os.fspath(source).lower()) in named.NAMES:
             contents = named.from_dgl(name, path)
         else:
@@ -137,13 +140,17 @@ def is_edge_list(
 
 
 def _read_graph(
-    path: Path, header: bool | None, weights: bool, edge_columns: dict[str, str | None]
+    path: Path,
+    header: bool | None,
+    weights: bool,
+    edge_columns: dict[str, str | None],
+    mapped: bool,
 ) -> Contents:
     with unpacked(path) as (file, start):
         for magic, read in _FORMATS.values():
             if re.match(magic, start):
                 _refuse_unused("an edge list", edge_columns)
-                return read(file)
+                return npz.read(file, mapped) if read is npz.read else read(file)
         if (suffix := path.suffix.lower()) in _FORMATS:
             raise DatasetError(f"expected the start of a {suffix} file, got {start[:16]!r}")
         from . import edge_list  # Arrow is slow to import.
@@ -168,6 +175,7 @@ def _blame(source: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except (DatasetError, OSError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise DatasetError(f"{os.fspath(source)}: {cause}") from error
+        kind = type(error) if isinstance(error, DatasetError) else DatasetError
+        raise kind(f"{os.fspath(source)}: {cause}") from error
     except MemoryError as error:
         raise DatasetError(f"{os.fspath(source)}: declares more than fits in memory") from error
