@@ -12,7 +12,7 @@ import scipy.io
 from scipy import sparse
 from text_files import STORED, named_edges, write
 
-from bifurdgl.datasets import DatasetError, contextual_block_model, convert, load
+from bifurdgl.datasets import DatasetError, contextual_block_model, convert, load, minesweeper
 
 MATRIX = np.array([[0, 2, 0, 0], [0, 0, 0.5, 0], [3, 1, 4, 0], [0, 0, 0, 0]], np.float32)
 FEATURES = np.arange(8, dtype=np.float32).reshape(4, 2)
@@ -268,6 +268,22 @@ def test_several_numbers_on_each_dgl_edge_are_refused_by_name(tmp_path):
         load(tmp_path / "g.bin")
 
 
+def with_peak_memory(function, *arguments, **options):
+    tracemalloc.start()
+    try:
+        return function(*arguments, **options), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_board_needs_little_more_memory_than_its_edges():
+    board, peak = with_peak_memory(minesweeper, 200, 300)
+    assert peak < 2 * (board.adjacency.data.nbytes + board.adjacency.indices.nbytes)
+    splits = board.splits["file"]
+    assert [len(split.train) for split in splits] == [30_000] * 10
+    np.testing.assert_array_equal(splits[8:][1].test, splits[-1].test)
+
+
 def save_features(folder, features, save=np.savez):
     save(folder / "g.npz", edges=[[0, 1], [1, 2]], node_features=features)
     return folder / "g.npz"
@@ -278,10 +294,7 @@ def test_mapping_allocates_far_less_than_the_features(tmp_path, share):
     features = np.random.default_rng(0).random((4000, 2000), np.float32)
     features[features > share] = 0
     path = save_features(tmp_path, features)
-    tracemalloc.start()
-    dataset = load(path, mapped=True)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    dataset, peak = with_peak_memory(load, path, mapped=True)
     assert peak < features.nbytes / 6  # A mask of the features would take a quarter.
     assert isinstance(dataset.features, np.memmap if share == 1 else sparse.csr_matrix)
     assert np.array_equal(dataset.features if share == 1 else dataset.features.toarray(), features)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ class Dataset:
     features: sparse.csr_matrix | np.ndarray | None
     labels: np.ndarray | None
     class_names: np.ndarray | None
-    splits: dict[str, list[Split]]
+    splits: Mapping[str, Sequence[Split]]
     node_names: np.ndarray
     notes: tuple[str, ...]
     targets: np.ndarray | None = None

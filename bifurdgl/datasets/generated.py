@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
 from ..checks import check_int, check_number
 from . import checks
 from .assemble import assemble
-from .dataset import Contents, Dataset
+from .dataset import Contents, Dataset, Split
 
 
 def contextual_block_model(
@@ -77,13 +80,43 @@ def minesweeper(
         random.permutation(cells) < round(check_number(name, share, 0, 1) * cells)
         for name, share in (("mines", mines), ("hidden", hidden))
     )
-    lines = (sparse.eye(n, k=-1) + sparse.eye(n) + sparse.eye(n, k=1) for n in (rows, columns))
-    sources, targets = (sparse.kron(*lines, format="csr") - sparse.eye(cells)).nonzero()
-    counts = np.bincount(targets[is_mine[sources]], minlength=cells)
-    features = np.eye(10, dtype=np.float32)[np.where(is_hidden, 9, counts)]
-    contents = Contents(cells, sources, targets, features=features, labels=is_mine.astype(np.int64))
-    contents.class_names = np.array(["safe", "mine"])
-    quarters = random.permuted(np.tile(np.arange(cells) % 4, (10, 1)), axis=1).T
-    contents.masks["file"] = [quarters % 2 == 0, quarters == 1, quarters == 3]
-    contents.notes.append(f"a board of {rows} by {columns} cells, seed {seed}")
-    return assemble("minesweeper", contents)
+    adjacency = _board(rows, columns)
+    counts = (adjacency @ is_mine).astype(np.int32) - is_mine
+    shown = np.where(is_hidden, 9, counts)
+    classes, labels = np.unique(is_mine, return_inverse=True)
+    quarters = np.tile((np.arange(cells) % 4).astype(np.uint8), (10, 1))
+    return Dataset(
+        name="minesweeper",
+        adjacency=adjacency,
+        features=sparse.identity(10, np.float32, format="csr")[shown],
+        labels=labels,
+        class_names=np.where(classes, "mine", "safe"),
+        splits={"file": _Splits(random.permuted(quarters, axis=1, out=quarters))},
+        node_names=np.arange(cells),
+        notes=(f"a board of {rows} by {columns} cells, seed {seed}", "one loop per node"),
+    )
+
+
+def _board(rows: int, columns: int) -> sparse.csr_matrix:
+    """Joins each cell to itself and its neighbours, without the copies of an edge list."""
+    cells = np.arange(rows * columns, dtype=np.int32).reshape(rows, columns)
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(cells, 1, constant_values=-1), (3, 3))
+    is_inside = around >= 0
+    indices, offsets = around[is_inside], np.pad(is_inside.sum((2, 3)).cumsum(), (1, 0))
+    return sparse.csr_matrix((np.ones(len(indices), np.float32), indices, offsets))
+
+
+class _Splits(Sequence[Split]):
+    """Keeps a byte for each cell of each split, and lists a split's nodes when it is asked for."""
+
+    def __init__(self, quarters: np.ndarray) -> None:
+        self._quarters = quarters
+
+    def __len__(self) -> int:
+        return len(self._quarters)
+
+    def __getitem__(self, index: Any) -> Any:
+        quarters = self._quarters[index]
+        if isinstance(index, slice):
+            return _Splits(quarters)
+        return Split(*map(np.flatnonzero, (quarters % 2 == 0, quarters == 1, quarters == 3)))
