@@ -1,7 +1,9 @@
 """Every example runs and learns, and two processes get the gradients that one does."""
 
 import os
+import re
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +17,7 @@ import torch.distributed as dist
 import bifurdgl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-APART = {"communities.py", "distributed.py", "shortest_paths.py"}
+APART = {"communities.py", "distdgl.py", "distributed.py", "shortest_paths.py"}
 SCRIPTS = {path.name for path in EXAMPLES.glob("*.py")} - APART
 needs_gloo = pytest.mark.skipif(
     sys.platform != "linux" or not dist.is_available(), reason="needs gloo on Linux's loopback"
@@ -82,6 +84,25 @@ def test_two_processes_learn_and_match_one(dgl, tmp_path, monkeypatch):
         shared = torch.load(tmp_path / str(rank), weights_only=True)
         torch.testing.assert_close(shared, gradients([0, 1]))
         assert not torch.allclose(shared, gradients([rank]), atol=1e-3)
+
+
+@needs_gloo
+def test_drop_ins_learn_from_distdgls_sampler(dgl):
+    # DistDGL listens on every interface while it picks a port, so give it none but loopback.
+    private = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("needs a private network, from unshare and ip")
+    done = subprocess.run(
+        [*private, sys.executable, EXAMPLES / "distdgl.py"],
+        env=os.environ | {"PYTHONPATH": str(Path(bifurdgl.__file__).parents[1])},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"test accuracy (\d\.\d{3})", done.stdout)[1]) > 0.8
+    remote = [int(count) for count in re.findall(r"(\d+) nodes of another partition", done.stdout)]
+    assert len(remote) == 2 and min(remote) > 0
 
 
 if __name__ == "__main__":
