@@ -21,7 +21,11 @@ _JACOBI_PARAMETERS = {"legendre": (0.0, 0.0), "jacobi": (1.0, 1.0)}
 
 
 def jacobi(alpha: float, beta: float) -> Basis:
-    """The basis orthogonal under the weight (1 − λ)^α (1 + λ)^β. Plain "jacobi" has α = β = 1."""
+    """The basis orthogonal under the weight (1 − λ)^α (1 + λ)^β. Plain "jacobi" has α = β = 1.
+
+    Example:
+        >>> conv = bifurdgl.nn.PolyConv(16, 8, order=4, basis=jacobi(0.5, 2))
+    """
     basis = f"jacobi({check_number('alpha', alpha)}, {check_number('beta', beta)})"
     _jacobi_parameters(basis)
     return basis

@@ -49,7 +49,13 @@ def from_response(
 
 
 def band_pass(order: int, low: float, high: float, basis: Basis = "monomial") -> Tensor:
-    """Keeps `low` ≤ λ ≤ `high`. Its gain stays in [0, 1], and its edges sharpen with the order."""
+    """Keeps `low` ≤ λ ≤ `high`. Its gain stays in [0, 1], and its edges sharpen with the order.
+
+    Example:
+        >>> coeffs = band_pass(30, 0.2, 0.8, "chebyshev")
+        >>> response(coeffs, [-0.5, 0.5, 1], "chebyshev").round().tolist()
+        [0.0, 1.0, 0.0]
+    """
     _check_order(order)
     if check_number("low", low, -1, 1) >= check_number("high", high, -1, 1):
         raise ValueError(f"low must be below high, got {low} and {high}")
@@ -63,24 +69,41 @@ def band_pass(order: int, low: float, high: float, basis: Basis = "monomial") ->
 
 
 def low_pass(order: int, cutoff: float = 0.5, basis: Basis = "monomial") -> Tensor:
-    """Keeps the smooth modes, λ ≥ `cutoff`."""
+    """Keeps the smooth modes, λ ≥ `cutoff`.
+
+    Example:
+        >>> smooth = bifurdgl.poly_aggregate(graph, feat, low_pass(6))
+    """
     return band_pass(order, _checked_cutoff(cutoff), 1, basis)
 
 
 def high_pass(order: int, cutoff: float = -0.5, basis: Basis = "monomial") -> Tensor:
-    """Keeps the oscillating modes, λ ≤ `cutoff`."""
+    """Keeps the oscillating modes, λ ≤ `cutoff`.
+
+    Example:
+        >>> rough = bifurdgl.poly_aggregate(graph, feat, high_pass(6, cutoff=0))
+    """
     return band_pass(order, -1, _checked_cutoff(cutoff), basis)
 
 
 def pagerank(order: int, alpha: float = 0.1, basis: Basis = "monomial") -> Tensor:
-    """Personalised PageRank, α / (1 − (1 − α) λ), with teleport probability α."""
+    """Personalised PageRank, α / (1 − (1 − α) λ), with teleport probability α.
+
+    Example:
+        >>> coeffs = pagerank(10, alpha=0.2, basis="chebyshev")
+        >>> ranks = bifurdgl.poly_aggregate(graph, feat, coeffs, basis="chebyshev")
+    """
     if not check_number("alpha", alpha, 0, 1):
         raise ValueError("alpha must be above 0, got 0")
     return from_response(lambda x: alpha / (1 - (1 - alpha) * x), order, basis)
 
 
 def heat(order: int, time: float = 1.0, basis: Basis = "monomial") -> Tensor:
-    """The heat kernel, exp(−time · (1 − λ))."""
+    """The heat kernel, exp(−time · (1 − λ)).
+
+    Example:
+        >>> conv = bifurdgl.nn.PolyConv(16, 8, order=4, coeffs=heat(4, time=2.0))
+    """
     check_number("time", time, 0)
     return from_response(lambda x: torch.exp(time * (x - 1)), order, basis)
 
@@ -88,7 +111,12 @@ def heat(order: int, time: float = 1.0, basis: Basis = "monomial") -> Tensor:
 def response(
     coeffs: Tensor | Sequence[float], eigenvalues: Any, basis: Basis = "monomial"
 ) -> Tensor:
-    """P(λ) at each of `eigenvalues`, in float64: what a given or learned filter does."""
+    """P(λ) at each of `eigenvalues`, in float64: what a given or learned filter does.
+
+    Example:
+        >>> response([0.5, 0.5], [-1, 0, 1]).tolist()  # P(λ) = 0.5 + 0.5 λ
+        [0.0, 0.5, 1.0]
+    """
     thetas, points = (
         torch.as_tensor(x, dtype=torch.float64).detach().cpu() for x in (coeffs, eigenvalues)
     )

@@ -13,7 +13,13 @@ from .graph import Graph, read_edges
 
 
 class Matrix:
-    """A graph's normalised matrix A as one value for each edge, so that `A @ feat` works."""
+    """A graph's normalised matrix A as one value for each edge, so that `A @ feat` works.
+
+    Example:
+        >>> feat = torch.tensor([1.0, 2.0, 3.0])
+        >>> Matrix(torch.tensor([[0, 1], [1, 2]]), feat) @ feat  # 0 → 1 and 1 → 2
+        tensor([0., 1., 2.])
+    """
 
     def __init__(
         self, graph: Graph, feat: Tensor, norm: str = "both", edge_weight: Tensor | None = None
@@ -56,7 +62,12 @@ def poly_aggregate(
     basis: bases.Basis = "monomial",
     channel_filter: bool = False,
 ) -> Tensor:
-    """What `bifurdgl.poly_aggregate` computes."""
+    """What `bifurdgl.poly_aggregate` computes.
+
+    Example:
+        >>> expected = poly_aggregate(graph, feat, [0.9, 0.1])
+        >>> torch.testing.assert_close(bifurdgl.poly_aggregate(graph, feat, [0.9, 0.1]), expected)
+    """
     matrix = Matrix(graph, feat, norm, edge_weight)
     thetas = torch.as_tensor(coeffs, dtype=feat.dtype, device=feat.device)
     axes = 2 if channel_filter else 1
@@ -106,6 +117,11 @@ def poly_stack(
     Layer l takes entry l of each parameter, modulo its length, which is therefore the number of
     layers, the period, or 1. `coeffs` with three axes has a filter for each column. BatchNorm's
     running statistics have an entry for every layer, and move in place if `training`.
+
+    Example:
+        >>> stack = bifurdgl.nn.PolyStack(16, num_layers=4)
+        >>> expected = poly_stack(graph, feat, stack.weight, stack.coeffs)
+        >>> torch.testing.assert_close(stack(graph, feat), expected)
     """
     check_choice("feature_norm", feature_norm, (None, "batch", "layer"))
     if field is not None and field.dim() == feat.dim():

@@ -1,5 +1,7 @@
-"""The Python examples of each page run, in order, and its links lead somewhere."""
+"""Each page's Python examples run and its links lead somewhere. Each public name has an example."""
 
+import doctest
+import importlib
 import re
 from pathlib import Path
 
@@ -47,3 +49,21 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["", ".nn", ".filters", ".init", ".spectrum", ".theory", ".reference", ".train", ".datasets"],
+)
+def test_every_export_has_an_example(part):
+    module = importlib.import_module("bifurdgl" + part)
+    defined_here = [
+        name
+        for name, item in vars(module).items()
+        if not name.startswith("_") and getattr(item, "__module__", None) == module.__name__
+    ]
+    items = {name: getattr(module, name) for name in getattr(module, "__all__", defined_here)}
+    docstrings = {name: item.__doc__ or "" for name, item in items.items() if callable(item)}
+    assert docstrings
+    parser = doctest.DocTestParser()
+    assert [name for name, text in docstrings.items() if not parser.get_examples(text)] == []

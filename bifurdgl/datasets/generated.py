@@ -29,6 +29,9 @@ def contextual_block_model(
 
     Each of `num_edges` draws stays within a class with probability `homophily`. Each of a node's
     words is one of its class's with probability `signal`, and otherwise any word.
+
+    Example:
+        >>> dataset = contextual_block_model(200, 800, 50, num_classes=4, homophily=0.2)
     """
     if not 2 <= num_classes <= min(num_nodes, num_features):
         raise ValueError(

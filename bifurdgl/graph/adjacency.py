@@ -25,6 +25,10 @@ class Adjacency:
     """A graph's structure, with whatever has been derived from it. `bifurdgl.prepare` makes one.
 
     It is a snapshot: it holds no reference to its graph, and does not follow changes to it.
+
+    Example:
+        >>> bifurdgl.prepare(torch.tensor([[0, 1], [1, 2]]))
+        Adjacency(num_src=3, num_dst=3, edges=2)
     """
 
     def __init__(self, edges: Edges, traced: bool = False) -> None:

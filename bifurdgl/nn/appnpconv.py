@@ -15,6 +15,10 @@ class APPNPConv(nn.Module):
     """k rounds of H ← (1 − α) S H + α X from H = X, with S = Din^-½ · adjacency · Dout^-½.
 
     In training, each round drops edges of S with probability `edge_drop`.
+
+    Example:
+        >>> conv = APPNPConv(k=10, alpha=0.1)
+        >>> h = conv(graph, feat)  # (N, 16) to (N, 16)
     """
 
     def __init__(self, k: int, alpha: float | Tensor, edge_drop: float = 0.0) -> None:

@@ -26,6 +26,10 @@ class ChebConv(nn.Module):
     """φ(Σⱼ Tⱼ(L̃) X Wⱼ + b) for j < k, with L̃ = (2 / λ)(I − S) − I, S = Din^-½ · adjacency · Din^-½.
 
     `linear.weight`, (out, k · in), holds the Wⱼ side by side. φ is ReLU unless given.
+
+    Example:
+        >>> conv = ChebConv(16, 8, k=3)
+        >>> h = conv(graph, feat, lambda_max=2.0)  # (N, 16) to (N, 8)
     """
 
     def __init__(

@@ -21,6 +21,10 @@ class GCN2Conv(NeedsInEdges):
 
     S = Din^-½ · adjacency · Din^-½ and β = ln(lambda_ / layer + 1), where `layer` counts from 1.
     W₂ is W₁ unless `project_initial_features` is False.
+
+    Example:
+        >>> conv = GCN2Conv(16, layer=1, alpha=0.1)
+        >>> h = conv(graph, feat, feat_0=feat)  # (N, 16) to (N, 16)
     """
 
     def __init__(

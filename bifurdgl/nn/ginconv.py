@@ -21,6 +21,10 @@ class GINConv(nn.Module):
     """φ(apply_func((1 + ε) X + the sum or mean of the in-neighbours' X)).
 
     Holds `eps` (1,), which is a buffer unless `learn_eps`. "max" runs DGL's code.
+
+    Example:
+        >>> conv = GINConv(torch.nn.Linear(16, 8), "sum")
+        >>> h = conv(graph, feat)  # (N, 16) to (N, 8)
     """
 
     eps: Tensor

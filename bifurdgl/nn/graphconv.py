@@ -22,6 +22,10 @@ class GraphConv(NeedsInEdges):
 
     "right" divides by the in-degree and "left" by the out-degree. Holds `weight` (in, out) and
     `bias` (out,), each unless its flag is False.
+
+    Example:
+        >>> conv = GraphConv(16, 8, activation=torch.relu)
+        >>> h = conv(graph, feat)  # (N, 16) to (N, 8)
     """
 
     def __init__(

@@ -24,6 +24,10 @@ class SAGEConv(nn.Module):
 
     "gcn" counts a node among its own neighbours, and has `bias` in place of `fc_self`. "pool" and
     "lstm" run DGL's code. `in_feats` may be a pair, of the sources' and the destinations' widths.
+
+    Example:
+        >>> conv = SAGEConv(16, 8, "mean")
+        >>> h = conv(graph, feat)  # (N, 16) to (N, 8)
     """
 
     def __init__(

@@ -22,6 +22,10 @@ class SGConv(NeedsInEdges):
 
     With `cached`, Sᵏ X is reused for as long as the same graph, features and edge weights come,
     unchanged and needing no gradient.
+
+    Example:
+        >>> conv = SGConv(16, 8, k=2)
+        >>> h = conv(graph, feat)  # (N, 16) to (N, 8)
     """
 
     def __init__(

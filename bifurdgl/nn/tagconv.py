@@ -14,6 +14,10 @@ class TAGConv(nn.Module):
     """φ(Σⱼ Sʲ X Wⱼ + b) for j = 0 … k, with S = Din^-½ · adjacency · Din^-½.
 
     `lin.weight`, (out, (k + 1) · in), holds the Wⱼ side by side.
+
+    Example:
+        >>> conv = TAGConv(16, 8, k=2)
+        >>> h = conv(graph, feat)  # (N, 16) to (N, 8)
     """
 
     def __init__(

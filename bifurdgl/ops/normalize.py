@@ -37,6 +37,11 @@ def prepare(
     A DGL graph remembers its Adjacency anyway; other kinds of graph are read anew on every call
     unless prepared. `norm`, `dtype` and `device` say which matrix to build now; any other is built
     on first use. `num_nodes` sizes an `edge_index` whose last nodes have no edges.
+
+    Example:
+        >>> graph = prepare(torch.tensor([[0, 1], [1, 2]]), num_nodes=4)  # 0 → 1 and 1 → 2
+        >>> bifurdgl.poly_aggregate(graph, torch.ones(4), [0, 1])
+        tensor([0., 1., 1., 0.])
     """
     check_choice("norm", norm, NORMS)
     check_choice("dtype", dtype, FLOAT_DTYPES)

@@ -24,17 +24,16 @@ def replay(step: Callable[[], Result], device: torch.device | str) -> Callable[[
     Its Python runs for the last time at the capture, so give it new data with `copy_`, and create
     Adam with `capturable=True`. Tensors that it returns come back as detached copies.
 
-    Example::
-
-        def step():
-            optimizer.zero_grad()
-            loss = cross_entropy(model(graph, feat), labels)
-            loss.backward()
-            optimizer.step()
-            return loss
-
-        step = bifurdgl.replay(step, feat.device)
-        losses = [step() for _ in range(200)]
+    Example:
+        >>> optimizer = torch.optim.Adam(model.parameters(), capturable=feat.is_cuda)
+        >>> def step():
+        ...     optimizer.zero_grad()
+        ...     loss = torch.nn.functional.cross_entropy(model(graph, feat), labels)
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss
+        >>> step = replay(step, feat.device)
+        >>> losses = [step() for _ in range(200)]
     """
     if not callable(step):
         raise TypeError(f"step must be a function without arguments, got {type(step).__name__}")

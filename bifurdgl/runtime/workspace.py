@@ -106,6 +106,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 
 def release_workspaces() -> None:
-    """Return all idle CPU buffers to the system."""
+    """Return all idle CPU buffers to the system.
+
+    Example:
+        >>> stack(graph, feat).sum().backward()
+        >>> release_workspaces()  # training is over, so its buffers are not needed again
+    """
     with _lock:
         idle_blocks().clear()

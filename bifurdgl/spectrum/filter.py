@@ -19,11 +19,25 @@ OVERFLOW = "P(A) must be finite in float64, but it overflows; scale coeffs down"
 
 
 class ConvergenceError(RuntimeError):
-    """An iteration stopped short of its tolerance, so there is no value to give."""
+    """An iteration stopped short of its tolerance, so there is no value to give.
+
+    Example:
+        >>> try:
+        ...     bifurdgl.theory.iterate(dynamics, 1.001, max_steps=10).fixed_points()
+        ... except ConvergenceError as error:
+        ...     print(error)
+        every run must reach a fixed point, got neither
+    """
 
 
 class Filter(NamedTuple):
-    """P's coefficients in a basis that the kernels know, without trailing zeros."""
+    """P's coefficients in a basis that the kernels know, without trailing zeros.
+
+    Example:
+        >>> polynomial = Filter.of([1, -1, 0])  # P(λ) = 1 − λ
+        >>> polynomial.order, polynomial.at(0.25)
+        (1, 0.75)
+    """
 
     coeffs: tuple[float, ...]
     basis: str = "monomial"

@@ -23,7 +23,11 @@ _ORDERS_SOLVED_ON_A = range(2, 5)
 
 
 class Mode(NamedTuple):
-    """An eigenpair of P(A). Only a directed graph's can be complex."""
+    """An eigenpair of P(A). Only a directed graph's can be complex.
+
+    Example:
+        >>> value, vector, residual = dominant_mode(graph, [1, -1])
+    """
 
     value: float | complex
     vector: Tensor  # (N,), of unit length, with its largest entry positive
@@ -40,7 +44,13 @@ def _length(vector: Tensor) -> float:
 
 
 class Spectrum:
-    """A graph's matrix A in float64, with what is worth finding once for any number of filters."""
+    """A graph's matrix A in float64, with what is worth finding once for any number of filters.
+
+    Example:
+        >>> spectrum = Spectrum(torch.tensor([[0, 1], [1, 0]]))  # A has the eigenvalues 1 and −1
+        >>> round(spectrum.value(Filter.of([1, -2])), 3)
+        3.0
+    """
 
     def __init__(
         self,
@@ -295,6 +305,10 @@ def laplacian_lambda_max(graph: Graph, *, num_nodes: int | None = None) -> list[
 
     A sparse matrix's values count in A and in its in-degrees Din, as they do in ChebConv.
     For a directed graph it is the real part of the eigenvalue of largest magnitude.
+
+    Example:
+        >>> conv = bifurdgl.nn.ChebConv(16, 8, k=3)
+        >>> h = conv(graph, feat, laplacian_lambda_max(graph))
     """
     adjacency, laplacian = adjacency_of(graph, num_nodes), Filter((1.0, -1.0))
     sizes = graph.batch_num_nodes().tolist() if is_dgl_graph(graph) and graph.is_homogeneous else []
