@@ -13,7 +13,7 @@ Activation = str | Callable[[Tensor], Tensor] | None
 
 
 def fisher_tanh(z: Tensor) -> Tensor:
-    """t − t²/2 with t = tanh z: bounded, with φ′(0) = 1 and φ″(0) = −1, so transcritical."""
+    """t − t²/2 with t = tanh z. It is bounded, with φ′(0) = 1 and φ″(0) = −1 (transcritical)."""
     t = torch.tanh(z)
     return t - t * t / 2
 
@@ -41,7 +41,7 @@ _FORWARDS = {kind: kind.forward for kind in _SKIPPABLE}
 
 
 def is_plain(module: torch.nn.Module, kind: type) -> bool:
-    """Whether `module` is exactly torch's `kind`, so that nothing is lost by not calling it."""
+    """Whether `module` is torch's own `kind`, unpatched and without hooks, so it can be fused."""
     if type(module) is not kind or "forward" in module.__dict__:
         return False
     return type(module).forward is _FORWARDS[kind] and not has_hooks(module)

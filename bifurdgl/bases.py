@@ -1,4 +1,4 @@
-"""Polynomial bases. The kernels know two; coefficients in any other are converted to Chebyshev."""
+"""Polynomial bases. The kernels run monomials and Chebyshev; others are converted to Chebyshev."""
 
 import functools
 import math
@@ -103,7 +103,7 @@ def native_form(coeffs: Tensor, basis: Basis, by_channel: bool = False) -> tuple
     matrix = constant(
         _conversion(order, str(basis)), native.real_dtype(coeffs.dtype), coeffs.device
     )
-    # Not a matrix product, which autocast or TF32 would round.
+    # This avoids a matrix product, which autocast or TF32 would round.
     return (matrix * coeffs.unsqueeze(-2)).sum(-1), "chebyshev"
 
 

@@ -1,8 +1,8 @@
 """Coefficients for common graph filters, in any basis.
 
-A response is a function of λ, an eigenvalue of the normalised matrix A. It lies in [−1, 1]; the
-smoothest mode has λ = 1, and the Laplacian's eigenvalue is 1 − λ. Each helper returns a float64
-tensor of shape (order + 1,), for `poly_aggregate` or a layer's `coeffs=`.
+A filter's response is its gain as a function of λ, an eigenvalue of the normalised matrix A. On an
+undirected graph λ lies in [−1, 1]. The smoothest mode has λ = 1, and the Laplacian's eigenvalue is
+1 − λ. Coefficients are a float64 tensor (order + 1,), for `poly_aggregate` or a layer's `coeffs=`.
 """
 
 import math
@@ -19,7 +19,7 @@ from .bases import Basis
 from .checks import check_int, check_number, check_tensor
 
 _MAX_ORDER = 1000
-# A few roundings in float32: the error that each unit of a coefficient's size is expected to cost.
+# Using a coefficient in float32 is expected to add an error of this fraction of its size.
 _ROUNDING = 1e-6
 
 
@@ -62,7 +62,7 @@ def band_pass(order: int, low: float, high: float, basis: Basis = "monomial") ->
     k, start, end = np.arange(order + 1), math.acos(high), math.acos(low)
     series = (end * np.sinc(k * end / np.pi) - start * np.sinc(k * start / np.pi)) * 2 / np.pi
     series[0] /= 2
-    # Jackson's damping, without which the edges would ring, and a ripple could be the top mode.
+    # Jackson's damping removes ripples at the band's edges, where the gain could otherwise peak.
     step = np.pi / (order + 2)
     damping = ((order + 2 - k) * np.cos(k * step) + np.sin(k * step) / np.tan(step)) / (order + 2)
     return _in_basis(series * damping, basis)
@@ -139,8 +139,8 @@ def _in_basis(series: np.ndarray, basis: Basis) -> Tensor:
     """The coefficients that come nearest to a Chebyshev series once they are used in float32."""
     if basis == "chebyshev":
         return torch.from_numpy(series)
-    # At a high order, exact monomial or Bernstein coefficients are huge and cancel, so a ridge
-    # trades a little of the fit for the rounding that their size would cost.
+    # At a high order, exact monomial or Bernstein coefficients are huge and nearly cancel. Ridge
+    # regression keeps them small, which loses a little of the fit but saves more in rounding.
     matrix = bases.to_chebyshev(len(series) - 1, basis)
     sizes = np.linalg.norm(matrix, axis=0)
     left, singular, right = np.linalg.svd(matrix / sizes)

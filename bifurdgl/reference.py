@@ -1,4 +1,4 @@
-"""The plain PyTorch equivalent of every op. It runs no kernel of ours, and judges them all."""
+"""The plain PyTorch equivalent of every op. The tests compare the kernels with it."""
 
 from collections.abc import Sequence
 
@@ -109,14 +109,14 @@ def poly_stack(
     field: Tensor | None = None,
     all_layers: bool = False,
 ) -> Tensor:
-    """What a `PolyStack` with these parameters computes without dropout, or with one, a `PolyConv`.
+    """What a `PolyStack` computes without dropout. With one layer, it is also a `PolyConv`.
 
         Z = P(A) X W + b + field
         X ← keep · X + step · φ(norm(Z))
 
-    Layer l takes entry l of each parameter, modulo its length, which is therefore the number of
-    layers, the period, or 1. `coeffs` with three axes has a filter for each column. BatchNorm's
-    running statistics have an entry for every layer, and move in place if `training`.
+    The layers take a parameter's entries in turn, and start again when they run out. So its length
+    is the number of layers, the period, or 1. `coeffs` with three axes has a filter for each
+    column. BatchNorm's running statistics have an entry for every layer, updated if `training`.
 
     Example:
         >>> stack = bifurdgl.nn.PolyStack(16, num_layers=4)

@@ -22,7 +22,7 @@ SCHEMES = ("orthogonal", "identity", "ginibre")
 
 
 class Setting(NamedTuple):
-    """How a module's weights were set. `radius` and `gain` have one value for each matrix.
+    """How a module's weights were set. `radius` and `gain` have a value for each weight matrix.
 
     Example:
         >>> round(critical_(stack, graph).set["PolyStack"].gain[0], 4)
@@ -37,7 +37,7 @@ class Setting(NamedTuple):
 
 
 class Report(NamedTuple):
-    """By module name: what `critical_` set, and why it left the other modules with parameters.
+    """What `critical_` set, and why it skipped each other module that has parameters, by name.
 
     Example:
         >>> report = critical_(model, graph)
@@ -106,7 +106,7 @@ def critical_(
         names = [name for name in layers if keys[name] == key]
         device = layers[names[0]].weights[0].parameter.device
         modes = Modes(spectrum_for(key, adjacency, weights, device))
-        # Asked for together, filters share their solves.
+        # Passing all the filters at once lets them share eigenvalue computations.
         filters = [each for name in names for each in tangents[name].filters or ()]
         filters += [SMOOTHEST] * any(tangents[name].slopes.is_kinked for name in names)
         radii = modes.spectrum.radii(filters)
@@ -132,7 +132,7 @@ def critical_(
 
 
 def _find_layers(module: nn.Module) -> tuple[dict[str, Layer], dict[str, str]]:
-    """By name, the layers to set, and why the other modules with parameters are left."""
+    """The layers to set, and why each other module that has parameters is skipped, by name."""
     layers, skipped, refusals = {}, {}, []
     claimed: set[Tensor] = set()
     for path, part in module.named_modules():
@@ -184,7 +184,7 @@ def _drawn(
 
 
 def _draw(scheme: str, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-    """(count, in, out) matrices of spectral radius, or for Ginibre of expected radius, 1."""
+    """Matrices (count, in, out) of spectral radius 1, which for Ginibre holds only roughly."""
     _, rows, cols = shape
     if scheme == "identity":
         return torch.eye(rows, dtype=torch.float64, device="cpu").expand(shape)
@@ -193,7 +193,8 @@ def _draw(scheme: str, shape: tuple[int, ...], generator: torch.Generator | None
     if scheme == "ginibre":
         return normal / math.sqrt(rows)
     q, r = torch.linalg.qr(normal if rows >= cols else normal.mT)
-    q = q * torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1, 1).unsqueeze(1)  # uniform, not QR's own
+    # QR's choice of signs is biased. Undoing it makes every orthogonal matrix equally likely.
+    q = q * torch.where(r.diagonal(dim1=1, dim2=2) < 0, -1, 1).unsqueeze(1)
     return q if rows >= cols else q.mT
 
 

@@ -20,13 +20,13 @@ KINDS = "PolyConv, PolyStack, GraphConv, SAGEConv or GCN2Conv"
 class Weight(NamedTuple):
     """A parameter that holds `share` times the layer's W, as (in, out) or as torch's (out, in)."""
 
-    parameter: Any  # until `layer_of` has checked it
+    parameter: Any  # may be anything until `layer_of` has checked it
     share: float = 1.0
     is_transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of W, as (sets, in, out)."""
+        """The shape of W, as (sets, in, out)."""
         *sets, rows, cols = self.parameter.shape
         return sets[0] if sets else 1, *((cols, rows) if self.is_transposed else (rows, cols))
 
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     weights: list[Weight]
     activation: Activation
     norm: str
-    coeffs: tuple[float, ...] = (0.0, 1.0)  # a drop-in's
+    coeffs: tuple[float, ...] = (0.0, 1.0)  # a drop-in's filter; a Poly module holds its own
 
     def tangent(self, weight: Tensor, slopes: Slopes) -> Tangent:
         if self.kind == "Poly":
@@ -52,7 +52,7 @@ class Layer(NamedTuple):
 
 
 def drop_in_kind(module: nn.Module) -> str | None:
-    """By name, so that DGL is never imported."""
+    """Which drop-in or DGL layer this is. It goes by class name, so DGL is never imported."""
     names = {kind.__name__ for kind in type(module).__mro__}
     marks = {"GraphConv": "_norm", "SAGEConv": "_aggre_type", "GCN2Conv": "_activation"}
     return next((k for k, mark in marks.items() if k in names and hasattr(module, mark)), None)
@@ -97,7 +97,7 @@ def _sage(module: Any) -> Layer:
 def spectrum_for(
     key: tuple[str, bool], adjacency: Adjacency, edge_weight: Tensor | None, device: torch.device
 ) -> Spectrum:
-    """That of the matrix which layers with this `matrix_key` multiply by."""
+    """The spectrum of the matrix that layers with this `matrix_key` multiply by."""
     norm, weighs_after = key
     if norm != "looped" and not weighs_after:
         return Spectrum(adjacency, norm, edge_weight, device)

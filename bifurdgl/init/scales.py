@@ -17,7 +17,7 @@ _TOL = 1e-6
 
 
 class Scales(NamedTuple):
-    """For each of a weight's matrices, the factor for a draw of radius 1, and ρ(P(A))."""
+    """For each weight matrix, `radius` is ρ(P(A)), and `gain` scales a random W of radius 1."""
 
     alpha: float
     radius: np.ndarray
@@ -103,7 +103,7 @@ def _normalised(tangent: Tangent, scheme: str, scales: Scales) -> Scales:
 def _follows_formula(
     layer: Layer, tangent: Tangent, modes: Modes, known: dict[Filter, float], scheme: str
 ) -> bool:
-    """Whether each layer is set by itself, to α · ρ(W) · ρ(P(A)), with no look at the draw."""
+    """Whether α · ρ(W) · ρ(P(A)) gives each layer's scale, whatever weights were drawn."""
     sets, rows, cols = tangent.weight.shape
     if rows != cols or (tangent.layers == 1 and not tangent.keep and tangent.slopes.is_kinked):
         return True
@@ -151,7 +151,8 @@ def _factor(tangent: Tangent, modes: Modes, target: float) -> float:
         return target / gain
     if tangent.slopes.is_kinked:
         return _root(lambda factor: tangent.scaled(factor).gain(modes), target, 1e-3)
-    # A search of the spectrum is costly, so solve for the modes that have led so far, and check.
+    # Searching the spectrum is costly. So solve for the factor using only the modes that had the
+    # largest gain in earlier searches, and then search again to check it.
     factor, leaders = 1 - abs(tangent.keep), list[complex]()
     for _ in range(len(modes.points) + 1):
         gain, leader = tangent.scaled(factor).peak(modes)

@@ -78,7 +78,7 @@ def _checked_lambda(
             f"lambda_max must have shape (B), (B, 1) or (B, {width}), got {tuple(given.shape)}"
         )
     if can_read(given):
-        # Looking again at a tensor that has not changed would wait for its device.
+        # Reading a GPU tensor waits for the device, so an unchanged one is checked only once.
         known, version = adjacency.cache.get("lambda_max", (lambda: None, None))
         if given.is_cpu or known() is not given or version != version_of(given):
             for value in given.detach().flatten().cpu().double().numpy():
@@ -95,7 +95,7 @@ def _positive(value: object) -> float:
 
 
 def _in_single_precision(value: float) -> float:
-    """Rounds as DGL does. Veltkamp's split is plain arithmetic, which torch.compile can follow."""
+    """Rounds to float32 as DGL does, by Veltkamp's split, which torch.compile can trace."""
     spread = value * (2**29 + 1)
     return spread - (spread - value)
 

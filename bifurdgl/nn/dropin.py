@@ -75,7 +75,7 @@ class NeedsInEdges(nn.Module):
 
 
 def as_floating(feat: Tensor, layer: nn.Module) -> Tensor:
-    """Dense, and whole numbers such as degrees in the layer's dtype, as in DGL's products."""
+    """`feat` as a dense tensor. Integers and booleans get the layer's dtype, as DGL takes them."""
     if not isinstance(feat, Tensor):
         return feat
     feat = feat if feat.layout == torch.strided else feat.to_dense()
@@ -86,7 +86,7 @@ def as_floating(feat: Tensor, layer: nn.Module) -> Tensor:
 
 
 def widened(feat: Tensor, partner: object, weight: Tensor | None) -> Tensor:
-    """`feat` in the weight's dtype, if DGL's sum of it and `partner` would have that."""
+    """`feat` in the weight's dtype, if DGL would promote it to that by adding `partner`."""
     if weight is None or not (isinstance(feat, Tensor) and isinstance(partner, Tensor)):
         return feat
     reaches = feat.dtype != weight.dtype == torch.promote_types(feat.dtype, partner.dtype)
@@ -94,12 +94,12 @@ def widened(feat: Tensor, partner: object, weight: Tensor | None) -> Tensor:
 
 
 def spared(feat: Tensor, factor: Tensor) -> Tensor:
-    """`feat`, or a copy if the factor's gradient reads it: in DGL, `h += conv(g, h)` works."""
+    """A copy of `feat` if `factor`'s gradient needs it, so `h += conv(g, h)` works as in DGL."""
     return feat.clone() if needs_grad(factor) else feat
 
 
 def spared_for_product(feat: Tensor, weight: Tensor) -> Tensor:
-    """The same for a product. A leaf that is wider than the result is raw features, and too big."""
+    """`spared` for feat @ weight. A leaf wider than the result is raw input, too big to copy."""
     is_raw = feat.is_leaf and feat.shape[-1] > weight.shape[-1]
     return feat if is_raw or not torch.is_grad_enabled() else feat.clone()
 
@@ -107,7 +107,7 @@ def spared_for_product(feat: Tensor, weight: Tensor) -> Tensor:
 def square_matrix(
     adjacency: Adjacency, feat: Tensor, edge_weight: Tensor | None, unweighted_norm: str = "in"
 ) -> Matrix:
-    """S for the layers that take no block. `edge_weight` counts in in- and out-degrees."""
+    """The matrix S of the layers that refuse blocks. With `edge_weight`, degrees are weighted."""
     if adjacency.kind != "graph":
         raise dgl_error(
             "graph must have one node set, got a block or a bipartite graph; use GraphConv, "

@@ -1,4 +1,4 @@
-"""φ(Σₖ pₖ(M) X Wₖ + b), with one weight matrix for each term, which most of the drop-ins are."""
+"""A filter bank, φ(Σₖ pₖ(M) X Wₖ + b), has a weight for each term. Most drop-ins are one."""
 
 from functools import partial
 
@@ -25,9 +25,10 @@ def filter_bank(
     activation: Activation = None,
     own: Tensor | None = None,
 ) -> Tensor:
-    """`weight`, (terms · in, out), has the Wₖ below each other. It goes first if cheaper."""
+    """`weight`, (terms · in, out), stacks the Wₖ. They come before the hops if that is cheaper."""
     width, is_learned = weight.shape[1], not matrix.is_constant and needs_grad(matrix.value)
-    # At equal cost, the bank wins unless it would fall back to single hops and the stack need not.
+    # At equal cost, aggregate first. The exception is a power of a matrix with learned values:
+    # the kernels for a stack can give that matrix's gradient, but those for a bank cannot.
     ties = not (is_learned and terms.is_power)
     is_bank = isinstance(terms.scale, Tensor) or aggregates_first(matrix, feat, width, ties=ties)
     if is_bank and terms.order:
@@ -60,7 +61,7 @@ def _side_by_side(
     bias: Tensor | None,
     own: Tensor | None,
 ) -> Tensor:
-    """Every X Wₖ, and then Clenshaw's recurrence. The bias rides on the first, as p₀ = 1."""
+    """Forms every X Wₖ, then runs Clenshaw's recurrence. As p₀ = 1, the bias is added to X W₀."""
     count, width = terms.order + 1, weight.shape[1]
     by_term = weight.unflatten(0, (count, feat.shape[-1]))
     if own is not None or not matrix.pattern.is_square:
@@ -87,7 +88,7 @@ def through_linear(
     weight: Tensor | None,
     activation: Activation,
 ) -> Tensor:
-    """`linear` of the terms side by side. Without its `fusable_weight`, it is called."""
+    """Applies `linear` to the concatenated terms. It is fused if its `weight` is given."""
     if weight is not None:
         return filter_bank(matrix, terms, feat, weight, linear.bias, activation)
     joined = torch.cat(terms.of(matrix, spared(for_product(feat), matrix.value)), -1)

@@ -63,7 +63,7 @@ class GraphConv(NeedsInEdges):
         weight: Tensor | None = None,
         edge_weight: Tensor | None = None,
     ) -> Tensor:
-        """`feat` is (sources, ..., in), or a pair whose first item is; one row per destination.
+        """`feat`, or a pair's first item, is (sources, ..., in). The result is (destinations, ...).
 
         `weight` stands in for the layer's own, if it has none. `edge_weight`, (E,) or one for each
         channel, multiplies A after normalisation.
@@ -90,7 +90,7 @@ class GraphConv(NeedsInEdges):
     def _in_steps(
         self, matrix: Matrix, scales: Tensor | None, feat: Tensor, weight: Tensor | None
     ) -> Tensor:
-        # Which side W is on decides what the channels mean, so cost has no say here.
+        # Edge weights by channel scale X or X W, whichever is sent, so keep DGL's order here.
         early = self._in_feats > self._out_feats
         if weight is not None and early:
             feat = _product(spared_for_product(feat, weight), weight)

@@ -45,7 +45,10 @@ def destinations(adjacency: Adjacency, sources: Tensor, own: Tensor | None) -> T
 def message_matrix(
     adjacency: Adjacency, norm: str, feat: Tensor, edge_weight: Tensor | None
 ) -> tuple[Matrix, Tensor | None]:
-    """The normalised matrix times `edge_weight`, or if that has channels, it and each entry's."""
+    """The normalised matrix times `edge_weight`, and None.
+
+    Weights with channels do not fit in the matrix, so they come second, in its entries' order.
+    """
     matrix = normalized(adjacency, norm, feat.dtype, feat.device)
     if edge_weight is None:
         return matrix, None

@@ -140,7 +140,7 @@ class PolyStack(PolyModule):
 
     Args:
         keep, step: keep = 1 makes a residual network, and keep = 1 − step a relaxation.
-        period: layer l uses parameter set l mod `period`, so that is each parameter's first axis.
+        period: the layers take turns with this many sets of parameters, in place of L sets.
         share_filter, share_weight: all layers use one set. `share_weight` covers the bias too.
         feature_norm: "batch" or "layer", as in torch, with `norm_weight` and `norm_bias`
             (L, feats). BatchNorm has `running_mean` and `running_var` for each layer.
@@ -204,7 +204,7 @@ class PolyStack(PolyModule):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """As PolyConv's, with norms that only standardise, and have seen no batch."""
+        """Resets what PolyConv does, and the norms' scales, shifts and running statistics."""
         super().reset_parameters()
         if self.norm_weight is not None and self.norm_bias is not None:
             self.norm_weight.fill_(1)
@@ -297,7 +297,7 @@ class PolyStack(PolyModule):
         if rows > 0:
             mean, variance = (_MOMENTUM * moments).unbind(1)
             variance = variance * rows / (rows - 1)
-            # One write each, so that half precision rounds once, and a refusal changes nothing.
+            # One write each, so half precision rounds once, and a failed write changes nothing.
             self.running_mean.copy_(mean.add(self.running_mean, alpha=1 - _MOMENTUM))
             self.running_var.copy_(variance.add(self.running_var, alpha=1 - _MOMENTUM))
         self.num_batches_tracked.add_(1)

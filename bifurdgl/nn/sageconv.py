@@ -119,7 +119,7 @@ class SAGEConv(nn.Module):
         feat: Tensor,
         own: Tensor | None,
     ) -> Tensor:
-        """Calls the inner modules where DGL does, which also decides what `scales` meet."""
+        """Calls the inner modules in DGL's order, so `scales` multiply the same channels."""
         early = self._in_src_feats > self._out_feats
         sent = self.fc_neigh(feat) if early else feat
         total = sum_messages(matrix, sent, scales)

@@ -20,8 +20,8 @@ from .filter_bank import filter_bank, propagate
 class SGConv(NeedsInEdges):
     """fc(norm(Sᵏ X)), with S = Din^-½ · adjacency · Din^-½.
 
-    With `cached`, Sᵏ X is reused for as long as the same graph, features and edge weights come,
-    unchanged and needing no gradient.
+    With `cached`, Sᵏ X is reused while the layer gets the same graph, features and edge weights,
+    and they are unchanged and need no gradient.
 
     Example:
         >>> conv = SGConv(16, 8, k=2)
@@ -80,7 +80,7 @@ class SGConv(NeedsInEdges):
         inputs, cached = [adjacency, *tensors], self._cached_h
 
         def state(result: Tensor) -> list[object]:
-            # The result is among them, as a hook may have written to it.
+            # The cached result is checked too, as a hook may have written to it.
             stamps = [
                 (version_of(t), t.data_ptr(), t.shape, t.stride()) for t in (*tensors, result)
             ]
@@ -94,7 +94,7 @@ class SGConv(NeedsInEdges):
         ):
             with lasting_tensors(), torch.enable_grad():
                 cached = self._smoothed(adjacency, feat, edge_weight)
-            if not cached.requires_grad:  # as it does if `norm` holds a parameter
+            if not cached.requires_grad:  # it needs a gradient if `norm` uses a parameter
                 self._cached_h = cached
                 self._cached_for = [*map(weakref.ref, inputs)], state(cached)
         return cached

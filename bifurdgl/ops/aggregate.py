@@ -111,7 +111,7 @@ def checked_coeffs(
 def graph_for(
     graph: Graph, feat: Tensor, weight: Tensor | None = None, terms: int = 1
 ) -> Adjacency:
-    """The graph's Adjacency, once `feat` fits it and `weight` (..., terms · in, out)."""
+    """The graph's Adjacency. Checks that `feat` fits it, and `weight` (..., terms · in, out)."""
     check_tensor("feat", feat, device=None if weight is None else weight.device)
     if not (feat.is_cpu or feat.is_cuda):
         raise ValueError(f"feat must be on a cpu or cuda device, got {feat.device}")
@@ -144,9 +144,10 @@ def operands(
     edge_weight: Tensor | None,
     settings: Settings,
 ) -> tuple[Matrix | None, Tensor, Tensor | None, Tensor | None]:
-    """The matrix, features, weight and coefficients for `run_layers`, once they are known to fit.
+    """Checks and returns the matrix, features, weight and coefficients for `run_layers`.
 
-    Where the destinations have features of their own, P(A) has been applied, and is None.
+    If the destinations have features of their own, this applies P(A) itself, and the matrix and
+    coefficients that it returns are None.
     """
     if isinstance(feat, tuple) and len(feat) != 2:
         raise ValueError(f"feat must be a tensor or a pair of them, got {len(feat)} items")

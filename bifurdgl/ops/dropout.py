@@ -35,7 +35,7 @@ def _mask(seed: Tensor, row_ids: Tensor | None, *args: Any) -> Tensor:
 
 
 class _Mask(torch.autograd.Function):
-    """It has no derivative, but as a Function it is shown plain tensors by `torch.func`."""
+    """The mask has no derivative. It is a Function so that `torch.func` unwraps its inputs."""
 
     @staticmethod
     def forward(*args: Any) -> Tensor:

@@ -35,7 +35,7 @@ _NO_GRADS = None, None, None, None
 def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callable[[], Any]:
     """The fused route for these arguments, ready to run. Its results start with the `Outputs`.
 
-    Through an op, a byproduct that is absent is an empty tensor.
+    If it runs as a registered op, a missing byproduct is an empty tensor instead of None.
     """
     value = None if matrix is None or matrix.is_constant else matrix.value
     watched, trusted = is_watched(), matrix is None or matrix.pattern.trusted
@@ -50,9 +50,10 @@ def call(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Callabl
 
 
 class _Fused(torch.autograd.Function):
-    """Without a plan, it goes through the registered ops, which find theirs.
+    """Runs `plan`, or if that is None the registered ops, which look up their own plan.
 
-    A bank's terms are a differentiable output, so that second derivatives reach `feat` unsaved.
+    A bank saves its terms instead of `feat`. They are a differentiable output, so that second
+    derivatives can reach `feat` through them.
     """
 
     @staticmethod
@@ -82,7 +83,7 @@ class _Fused(torch.autograd.Function):
         kept, unsaved = list(inputs), {}
         is_linear = not saves and sum(wanted) == wanted[_FEAT] + wanted[_BIAS]
         if is_linear or (is_bank and keeps and not wanted[_VALUE]):
-            # These gradients do not depend on the features, so their owner may go on to write them.
+            # These gradients do not need the features, so the caller is free to overwrite them.
             for i in (_FEAT, _OWN):
                 if (tensor := kept[i]) is not None:
                     kept[i], unsaved[i] = None, (tensor.shape, tensor.dtype, tensor.device)
@@ -95,7 +96,7 @@ class _Fused(torch.autograd.Function):
         (byproduct, saved, *inputs), wanted = ctx.saved_tensors, ctx.needs_input_grad[4:]
         is_direct, held, settings, saves, unsaved = ctx.call
         (out_grad, terms_grad), is_bank = grads, settings.bank is not None
-        # The kernels give neither second derivatives nor that of a bank's matrix.
+        # The kernels give neither second derivatives nor the gradient of a bank's matrix.
         again = torch.is_grad_enabled() or is_transforming() or (is_bank and wanted[_VALUE])
         again = again or out_grad is None or terms_grad is not None
         for i, (shape, dtype, device) in unsaved.items():
@@ -156,7 +157,7 @@ def _general_grads(
     return [next(found) if want else None for want in wanted]
 
 
-# An op takes the matrix, the tensors, the settings, and in place of the last the bank's own.
+# An op takes the matrix, the tensors and the settings, with `bank` spread out into its fields.
 _NO_BANK = Terms(order=0)
 _PLAIN_VALUES = [
     *zip(Settings._fields[:-1], Settings(), strict=False),

@@ -1,6 +1,6 @@
-"""The general loop: what the layers mean, from single hops and torch's own ops.
+"""The general loop, which computes the layers one by one from single hops and torch's own ops.
 
-It serves whatever the fused route cannot, and is differentiable to any order.
+It handles whatever the fused route cannot, and is differentiable to any order.
 """
 
 import math
@@ -18,12 +18,12 @@ from .dropout import dropped
 from .hop import hop
 from .polynomial import clenshaw
 
-# φ(P(A) X W + bias) for one layer, which has no seeds.
+# Computes φ(P(A) X W + bias) for one layer, without dropout.
 Layer = Callable[[Matrix | None, Tensors, Settings], Tensor]
 
 
 def split_layers(tensors: Tensors, settings: Settings, length: int | None = None) -> list[Tensors]:
-    """The tensors of each run of `length` layers, or of each layer without the axis for them."""
+    """Splits the tensors into runs of `length` layers, or by default into one for each layer."""
     layers = settings.layers
     count = math.ceil(layers / (length or 1))
     columns: list[Sequence[Tensor | None]] = []
@@ -62,7 +62,7 @@ def plain_layer(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> 
 def general_loop(
     matrix: Matrix | None, tensors: Tensors, settings: Settings, layer: Layer = plain_layer
 ) -> Outputs:
-    """`layer` computes each layer as far as its activation, or a field or norm if one is first."""
+    """`layer` computes P(A) X W + bias, and φ too unless a field or a norm comes before that."""
     is_direct = tensors.field is None and settings.feature_norm == "none"
     activation = settings.activation if is_direct else "none"
     by_channel, bank = settings.channel_filter, settings.bank

@@ -1,7 +1,7 @@
 """The linear hop and the inner product along edges.
 
-Each one's derivatives are made of the two again, so they hold to any order and under every
-function transform.
+The derivatives of each are written with these same two ops, so they work to any order and under
+every function transform.
 """
 
 import inspect
@@ -55,7 +55,7 @@ def as_matrix(feat: Tensor) -> Tensor:
 
 
 def _takes_op() -> bool:
-    """A tracer must see the op, but a function transform must meet the Function first."""
+    """Whether to call the registered op. Tracers need it, but transforms need the Function."""
     return is_compiling() or (is_tracing() and not is_transforming())
 
 

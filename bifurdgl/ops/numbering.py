@@ -18,15 +18,16 @@ _PRODUCT, _ELEMENTWISE = 1 / 8, 8
 _SEARCH_PER_ENTRY, _SEARCH_PER_NODE = 400, 2000
 # With more nodes than this, the search misses the cache and takes three times as long.
 _CACHED_NODES = 1 << 16
-# A call seeks a numbering only if it takes this many times as long, so depth has no cliff.
+# Renumber only if the call costs this many searches, so that the search adds little to its time.
 _MARGIN = 12
 
 
 def numbering_for(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Renumbered | None:
     """The numbering to run a fused stack in, or None for the caller's own.
 
-    Gradients are rounded differently in another numbering, so with them the call alone decides.
-    Other outputs than BatchNorm's have the same bits in any, so for them earlier calls count too.
+    Gradients and BatchNorm's statistics round differently in another numbering, so for them the
+    choice depends on this call alone. Other outputs have the same bits in any numbering, so there
+    the cost of earlier calls counts too.
     """
     feat, coeffs = tensors.feat, tensors.coeffs
     if matrix is None or not matrix.pattern.trusted or native.runs_cuda(feat.device):

@@ -102,7 +102,7 @@ def _fuses(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> bool:
     if settings.layers > 1:
         return True
     if is_general(settings, tensors.field is not None):
-        return widths[0] <= widths[1]  # backward forms X W again, which a wide X makes dear
+        return widths[0] <= widths[1]  # backward forms X W again, which is costly for a wide X
     if matrix is None:  # on a GPU, torch's product always wins
         return not (native.runs_cuda(feat.device) or _is_for_blas(feat, *widths))
     return not aggregates_first(matrix, feat, widths[1], tensors.coeffs)
@@ -129,7 +129,7 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
         return _in_parts(matrix, Tensors(feat, None, coeffs, bias), settings)
     if feat.dim() == 2:
         return plain_layer(matrix, tensors, settings)
-    # To a product the middle axes are more rows, and to a hop more columns.
+    # Flatten the middle axes: into the rows for a product, and into the columns for a hop.
     if weight is not None:
         rows = feat.reshape(math.prod(feat.shape[:-1]), feat.shape[-1])
         out = _in_parts(None, Tensors(rows, weight, coeffs, bias), settings)
@@ -142,7 +142,7 @@ def _in_parts(matrix: Matrix | None, tensors: Tensors, settings: Settings) -> Te
 
 
 def _is_for_blas(feat: Tensor, in_width: int, width: int) -> bool:
-    """Without AVX-512, torch's product wins on a weight far beyond the cache."""
+    """Whether torch's product is faster, as it is without AVX-512 for a weight too big to cache."""
     is_large = feat.dtype.itemsize > 2 and min(in_width, width) >= 512
     return is_large and not native.instruction_set.startswith("avx512")
 
@@ -172,7 +172,7 @@ def dense(
 
 
 def dropout(feat: Tensor, rate: float) -> Tensor:
-    """Dropout with the kernels' masks, which cost no draw for each number and are never stored."""
+    """Dropout with the kernels' masks, which are computed from one seed and never stored."""
     if not rate:
         return feat
     return run_layers(None, Tensors(as_matrix(feat)), Settings(dropout=rate)).view(feat.shape)

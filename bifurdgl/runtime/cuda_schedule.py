@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_RECORD = 4  # numbers
+_RECORD = 4  # int32 numbers in one record
 # The cache keeps two copies of what all multiprocessors read, and a common row has 256 bytes.
 _CACHE_BYTES_PER_ROW = 512
 
@@ -40,9 +40,9 @@ def cuda_schedule(
 
 
 def _marked_columns(rowptr: Tensor, col: Tensor, cols: int, cached_rows: int) -> Tensor | None:
-    """`col` with the sign bit set on the sources that should make way for the hubs in the cache.
+    """`col` with the sign bit set on the sources to evict from the cache first, so that hubs stay.
 
-    None if the hubs are too small a share of what is read for that to pay.
+    Returns None if too few of the reads go to hubs for that to help.
     """
     if cols <= 2 * cached_rows:
         return None

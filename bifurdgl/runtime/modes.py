@@ -12,7 +12,7 @@ from . import private
 from .private import is_compiling, is_transforming
 from .private import needs_single_hops as needs_single_hops
 
-# It crashes on DGL's index object, and on building a matrix.
+# Before 2.4, torch.compile crashes on DGL's index object, and on building a matrix.
 OLD_COMPILER = torch.__version__ < "2.4"
 _NEW_AUTOCAST = hasattr(torch, "get_autocast_dtype")
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
@@ -30,7 +30,7 @@ def is_watched() -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether tensors stand for ones that come later, with no way to leave the trace to look."""
+    """Whether tensors are placeholders in a trace that cannot be left to read their values."""
     if is_compiling():
         return _is_exporting()
     return private.is_jit_tracing() or private.has_tracing_mode()
@@ -42,7 +42,7 @@ def is_symbolic() -> bool:
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
-    """Whether each tensor's memory holds its values as they are."""
+    """Whether the kernels can read each tensor's values straight from its memory."""
     for t in tensors:
         if t is not None and (
             type(t) not in _ORDINARY_TYPES
@@ -106,7 +106,7 @@ def refuses_lasting_tensors() -> bool:
 
 
 def as_literal(value: Any) -> Any:
-    """`value`, or where a real tensor is refused, as `torch.tensor` would bring it in."""
+    """`value`, turned into a constant of the fake mode if that mode refuses real tensors."""
     lifts = refuses_lasting_tensors() and type(value) is Tensor
     return torch.ops.aten.lift_fresh_copy(value) if lifts else value
 

@@ -43,7 +43,7 @@ class Target(NamedTuple):
     tf32: bool = False
 
 
-_cpu_target = functools.cache(Target)  # as making one takes longer than finding it
+_cpu_target = functools.cache(Target)  # a cache lookup is faster than making the tuple
 
 
 def target(device: torch.device) -> Target:
@@ -88,7 +88,7 @@ def cuda_fused_width(device: torch.device, dtype: torch.dtype) -> int:
 
 
 def schedule(rowptr: torch.Tensor, col: torch.Tensor, cols: int) -> Schedule | None:
-    """How the backend that serves `rowptr` divides its matrix, if it needs to be told."""
+    """How the CUDA kernels divide this matrix into tiles, or None on a CPU."""
     if not runs_cuda(rowptr.device):
         return None
     _, workers, index, *_ = target(rowptr.device)

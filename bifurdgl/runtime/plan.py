@@ -25,13 +25,13 @@ from . import native, workspace
 
 
 class Tensors(NamedTuple):
-    """`layers` times X ← keep · X + step · dropout(φ(norm(P(A) X W + bias + field))).
+    """The tensors of the layers X ← keep · X + step · dropout(φ(norm(P(A) X W + bias + field))).
 
-    With a bank, it is φ(Σₖ Tₖ Wₖ + bias) instead, and `weight` has the Wₖ below each other.
+    With a bank, the layer is φ(Σₖ Tₖ Wₖ + bias) instead, and `weight` stacks the Wₖ.
 
-    Each name is a field of csrc/calls.h too. Each has its axes, and its dtype unless that is a
-    floating one. The axis "layers" has length 1 when they share the tensor, and a single layer may
-    leave it out of a parameter.
+    Each name is also a field in csrc/calls.h. Its annotation lists its axes, and its dtype unless
+    that is a floating one. The axis "layers" has length 1 if the layers share the tensor. The
+    parameters of a single layer may leave that axis out.
     """
 
     feat: Annotated[Tensor, "nodes in_width"]
@@ -39,11 +39,11 @@ class Tensors(NamedTuple):
     coeffs: Annotated[Tensor | None, "layers terms"] = None  # without them, P(A) is A
     bias: Annotated[Tensor | None, "layers width"] = None
     seeds: Annotated[Tensor | None, "layers", torch.int64] = None  # of the dropout masks
-    row_ids: Annotated[Tensor | None, "nodes", torch.int32] = None  # the caller's, if renumbered
+    row_ids: Annotated[Tensor | None, "nodes", torch.int32] = None  # node ids before renumbering
     field: Annotated[Tensor | None, "layers nodes width"] = None
     norm_weight: Annotated[Tensor | None, "layers width"] = None
     norm_bias: Annotated[Tensor | None, "layers width"] = None
-    own: Annotated[Tensor | None, "nodes in_width"] = None  # of a bank's destinations
+    own: Annotated[Tensor | None, "nodes in_width"] = None  # a bank's destinations' features
 
 
 class Settings(NamedTuple):
@@ -91,7 +91,7 @@ _AS_IN_THE_PAPER = Settings()[_GENERAL]
 
 
 def is_general(settings: Settings, has_field: bool) -> bool:
-    """Whether the layers are more than the paper's."""
+    """Whether the layers use any option that the paper's layer lacks."""
     return has_field or settings[_GENERAL] != _AS_IN_THE_PAPER
 
 
@@ -108,7 +108,7 @@ def saved_fields(tensors: Tensors, settings: Settings, learns_filter: bool) -> t
 def result_shapes(
     tensors: Tensors, settings: Settings, rows: int, saves: Sequence[str]
 ) -> tuple[Shape, Shape | None, Shape | None]:
-    """Of the `Outputs`, and of the one buffer for the arrays that `saves` names."""
+    """The shapes of the `Outputs`, and of the one buffer for the arrays that `saves` names."""
     feat, weight, layers, bank = tensors.feat, tensors.weight, settings.layers, settings.bank
     shape = rows, (feat if weight is None else weight).shape[-1]
     byproduct = (layers, 2, shape[1]) if settings.feature_norm == "batch" else None
@@ -194,7 +194,7 @@ class Plan:
         stack |= {"layers": layers, "order": order, "in_width": in_width, "width": width}
         stack |= {name: {"stride": stride} for name, stride in strides.items()}
         self._shared = [name for name, stride in strides.items() if layers > 1 and not stride]
-        # How many work buffers each direction needs, without and with what makes it need more.
+        # Each direction has two counts of work buffers, and each call picks the one that it needs.
         extension, self._row_bytes = native.extension, width * dtype.itemsize
         if bank is None:
             self._work_bytes, self._byproduct_dtype = self._row_bytes, self.real
@@ -235,7 +235,7 @@ class Plan:
         return one.numel() if math.prod(slices) > 1 else 0
 
     def _fitted(self, matrix: Csr, rows: int, cols: int) -> dict[str, Any]:
-        """`matrix`, which must have this shape, or only the shape if no more is read."""
+        """Checks and returns `matrix`. If no hop will read it, returns only its shape."""
         if matrix is None or not self.order:
             return {"rows": rows, "cols": cols}
         if (matrix["rows"], matrix["cols"]) != (rows, cols):
@@ -377,7 +377,7 @@ def _check_bank(bank: Any, is_alone: bool) -> None:
 
 
 def _check_destinations(bank: Any, rows: int, cols: int, has_own: bool) -> None:
-    """For a bank whose destinations are not simply its sources."""
+    """Checks a bank whose destinations are not simply its sources."""
     if bank.order > 1:
         raise ValueError(f"a bank must have order 1 on a block or with own, got {bank.order}")
     fewest = rows if not has_own and (bank.shift or not bank.first) else rows > 0

@@ -99,7 +99,7 @@ def version_of(tensor: Tensor) -> object:
 
 
 def outside_transforms(tensor: Tensor) -> Tensor | None:
-    """The tensor that `torch.func` has wrapped, or None if it maps over it."""
+    """The tensor that `torch.func` has wrapped, or None if `vmap` has batched it."""
     while _is_wrapped(tensor):
         if _is_batched(tensor):
             return None
@@ -108,7 +108,7 @@ def outside_transforms(tensor: Tensor) -> Tensor | None:
 
 
 def stored_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """A COO matrix's indices and values, without the coalescing that would trust them."""
+    """A COO matrix's indices and values, without coalescing, which assumes valid indices."""
     return matrix._indices(), matrix._values()
 
 

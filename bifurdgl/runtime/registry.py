@@ -27,6 +27,6 @@ def register(
 def register_differentiable(
     schema: str, kernel: Callable[..., Any], meta: Callable[..., Any], autograd: Callable[..., Any]
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The op, and a twin without a derivative, which its Function can call and not come back."""
+    """The op, and a twin without a derivative, which its Function can call without recursing."""
     twin = register(schema.replace("(", "_forward(", 1), kernel, meta)
     return register(schema, kernel, meta, autograd), twin

@@ -10,7 +10,7 @@ from .private import map_only
 
 Result = TypeVar("Result")
 
-# These create what capture may not: optimiser state, library handles and prepared graphs.
+# These steps create what a capture cannot: optimiser state, library handles and prepared graphs.
 EAGER_STEPS = 3
 
 
@@ -64,7 +64,7 @@ class _Replay(Generic[Result]):
         self._result = map_only(torch.Tensor, torch.Tensor.detach, self._step())
 
     def _run_eagerly(self) -> None:
-        # Autograd ties a parameter to the stream that first used it, so this is the capture's.
+        # Autograd ties a parameter to the stream that first used it, so use the capture's stream.
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         try:

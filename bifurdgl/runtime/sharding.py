@@ -11,7 +11,7 @@ def whole(parameter: Tensor) -> Tensor:
 
 
 def assign_(parameter: Tensor, value: Tensor) -> None:
-    """Copies `value` into it. If it is sharded, every process takes its part of the first one's."""
+    """Copies `value` into `parameter`. If that is sharded, the first process's `value` is used."""
     if hasattr(parameter, "placements"):
         # The module that defines sharded tensors has had several names.
         distribute = sys.modules[type(parameter).__module__].distribute_tensor

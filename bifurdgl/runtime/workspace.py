@@ -42,7 +42,7 @@ class Loan:
 
 
 class _Buffer(np.ndarray):
-    """Keeps a loan for as long as a tensor is on it."""
+    """Keeps a loan alive for as long as a tensor uses its memory."""
 
     loan: Loan
 
@@ -56,10 +56,10 @@ def idle_blocks() -> list[Block]:
 def _reuse(size: int) -> Block | None:
     """An idle block of at most twice `size` bytes.
 
-    If there is none, every smaller one makes way for the new block. That bounds the pool at about
-    twice the most that was ever in use at once.
+    If there is none, all smaller idle blocks are freed before a new one is made. That bounds the
+    pool at about twice the most that was ever in use at once.
     """
-    # Without waiting, as a forked child may have inherited the lock held.
+    # Never wait for the lock, as a forked child may have inherited it while it was held.
     if not _lock.acquire(blocking=False):
         return None
     try:

@@ -20,7 +20,7 @@ from .perron import perron_pair
 
 _DENSE_NODES = 128  # components up to this size are solved densely at once
 _DENSE_FALLBACK_NODES = 2500  # and up to this size where ARPACK fails
-_NUDGE = 1e-13  # of a matrix's size: some hundred times what LAPACK's rounding does to it
+_NUDGE = 1e-13  # relative to a matrix's size, and some hundred times LAPACK's rounding error
 
 Pair = tuple[complex, Any]
 
@@ -64,7 +64,7 @@ def _dense_pair(block: Any, polynomial: Filter, tol: float) -> Pair | None:
 
 
 def _arpack_pair(block: Any, polynomial: Filter, tol: float) -> Pair | None:
-    """A second run on the transpose must agree, and gives the value's condition number."""
+    """ARPACK's pair, if a run on the transpose agrees. That also gives its condition number."""
     starts = np.random.default_rng(0).standard_normal((2, block.shape[0]))
     # ARPACK's own test of convergence is not relative for small values.
     unit = np.abs(polynomial.times(block.dot, starts[0])).max() or 1.0
@@ -93,7 +93,7 @@ def _arpack_pair(block: Any, polynomial: Filter, tol: float) -> Pair | None:
 def _with_true_tails(matrix: Any, vector: Any) -> Any:
     """An eigenvector whose tiny entries are accurate too, since undoing a scaling magnifies them.
 
-    It is the response to a unit load on the largest entry, at a shift just off the eigenvalue.
+    It is one step of inverse iteration, from a vector that is 1 at the largest entry and else 0.
     """
     shift = np.vdot(vector, matrix @ vector) / np.vdot(vector, vector) * (1 + 1e-12j)
     load = np.zeros(len(vector), dtype=complex)

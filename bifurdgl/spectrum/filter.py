@@ -1,4 +1,4 @@
-"""A polynomial P, at numbers and at matrices."""
+"""A polynomial P, evaluated at numbers and at matrices."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -77,7 +77,7 @@ class Filter(NamedTuple):
         return total
 
     def turns(self) -> list[float]:
-        """Points that include all those at which P turns on the real line."""
+        """Real points that include every local maximum and minimum of P."""
         if self.order == 2:  # the usual case, for which NumPy's polynomials are slow
             return [-self.coeffs[1] / self.coeffs[2] / (4 if self.basis == "chebyshev" else 2)]
         return self.series.deriv().roots().real.tolist() if self.order > 2 else []
@@ -88,7 +88,7 @@ class Filter(NamedTuple):
         return max(abs(self.at(point)) for point in points)
 
     def noise(self, growth: Any) -> Any:
-        """What rounding leaves of a P(A) that is zero, where A scales a vector by `growth`."""
+        """The size of the rounding error in P(A), if A scales a vector by `growth`."""
         growth = np.maximum(growth, 1.0) if self.basis == "chebyshev" else growth
         size = Filter(tuple(map(abs, self.coeffs))).at(growth)
         if not np.isfinite(size).all():
@@ -124,7 +124,7 @@ class Product(Protocol):
 def vector_product(matrix: Matrix, polynomial: Filter = IDENTITY) -> Product:
     """v ↦ P(A) v, for contiguous vectors of the matrix's dtype and device.
 
-    The call is laid out once, here: on a small graph that costs more than the hop.
+    The native call is set up once, here, because on a small graph that costs more than the hop.
     """
     fields, value = matrix.fields(), matrix.value
     call = native.extension.HopCall(dtype=native.DTYPES[value.dtype], matrix=fields, width=1)

@@ -13,9 +13,9 @@ from torch import Tensor
 from .filter import OVERFLOW, ConvergenceError, Filter, Product
 
 MAX_STEPS = 20_000
-_MISS_CHANCE = 1e-3  # that a random start all but misses a given eigenvector, at the worst
-_KEPT_BYTES = 2**28  # a larger basis is made a second time rather than kept
-_BLAS_NODES = 10_000  # beyond which OpenBLAS starts threads, and they would fight with torch's
+_MISS_CHANCE = 1e-3  # at most, that a random start is nearly orthogonal to an eigenvector
+_KEPT_BYTES = 2**28  # a basis larger than this is recomputed instead of stored
+_BLAS_NODES = 10_000  # above this, OpenBLAS starts threads that would compete with torch's
 
 
 class PeakInsideError(ArithmeticError):
@@ -176,7 +176,8 @@ def lanczos(
     basis: list[_Step] = []
     alphas: list[float] = []
     betas: list[float] = []
-    # Finding Ritz values costs several steps, so it waits for the last ones' edge to be excluded.
+    # Finding Ritz values costs as much as several steps, so it waits until no eigenvalue can lie
+    # beyond the edge that the last ones gave.
     awaited, next_look = _Exclusion(0.0, nodes), 12
     for step in _steps(product, start, noise):
         alphas.append(step[2])

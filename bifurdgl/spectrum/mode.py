@@ -44,7 +44,7 @@ def _length(vector: Tensor) -> float:
 
 
 class Spectrum:
-    """A graph's matrix A in float64, with what is worth finding once for any number of filters.
+    """A graph's matrix A in float64, with cached results that all filters on it can share.
 
     Example:
         >>> spectrum = Spectrum(torch.tensor([[0, 1], [1, 0]]))  # A has the eigenvalues 1 and −1
@@ -111,7 +111,7 @@ class Spectrum:
 
     @cached_property
     def is_symmetric(self) -> bool:
-        """Whether every edge has its reverse: then W x = Wᵀ x, and otherwise almost never."""
+        """Whether every edge has its reverse, tested by W x = Wᵀ x for a random x."""
         x, weights = self._start, self._weights
         if self.is_weighted:
             # Each node is judged by its own edges, or heavy ones elsewhere would hide a difference.
@@ -249,7 +249,7 @@ class Spectrum:
             image = product(vector, addend, scale)
             return image.addcmul_(mode.vector, mode.vector.dot(vector), value=-value)
 
-        # The first start has nothing left in this eigenspace but `mode` itself.
+        # Use a new start vector: the usual one's whole part in this eigenspace is `mode` itself.
         start = random_like((self.nodes,), self.device, seed=1)
         return reaches(without_mode, start, abs(value), tol)
 
@@ -285,9 +285,10 @@ def dominant_mode(
 ) -> Mode:
     """The eigenpair P(A) u = λ u of largest |λ|, where P(A) = Σₖ coeffs[k] · pₖ(A).
 
-    Undirected graphs take Lanczos on the native hop, on `device` (by default the graph's), and
-    directed ones SciPy. Of ±λ it gives the positive one. The result is repeatable, and the global
-    random state is left alone. `bifurdgl.poly_aggregate` describes the other arguments.
+    An undirected graph is solved by Lanczos' method on `device`, which is by default the graph's.
+    A directed one is solved by SciPy. If both λ and −λ are eigenvalues, it gives the positive one.
+    The result is repeatable, and the global random state is left alone.
+    `bifurdgl.poly_aggregate` describes the other arguments.
 
     Raises:
         ConvergenceError: where λ cannot be found within `tol` of its size.

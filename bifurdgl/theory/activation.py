@@ -99,7 +99,7 @@ def expand_activation(activation: Activation) -> Expansion:
 
 
 def slope_at_rest(expansion: Expansion) -> float:
-    """α, given that zero is a fixed point which a coupling can destabilise."""
+    """α. Raises unless zero is a fixed point that a large enough weight makes unstable."""
     if expansion.offset:
         raise AssumptionError(
             f"the activation must have φ(0) = 0 for zero to be a fixed point, "
@@ -136,7 +136,7 @@ class Slopes(NamedTuple):
 
 
 def slopes_at_rest(activation: Activation) -> Slopes:
-    """Its slopes, given that zero is a fixed point which a coupling can destabilise."""
+    """The activation's slopes on either side of zero. Raises where `slope_at_rest` does."""
     right, left = slope_at_rest(expand_activation(activation)), _derivatives(activation)[1][1]
     function = as_function(in_float64(activation, torch.device("cpu")))
     up, down = function(_either_side(activation, 1.0)).mean(1).tolist()

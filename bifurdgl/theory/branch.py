@@ -30,7 +30,7 @@ class Branch:
 
     Their amplitude solves μ a = c aᵖ: p = 3 and c = γ (wλ)³ Σuᵢ⁴ / 6 for a pitchfork (Theorem 3.2),
     p = 2 and c = −φ″(0) (wλ)² Σuᵢ³ / 2 for a transcritical bifurcation (Remark 3.3). The laws hold
-    while μ is small beside the gap to the next eigenvalue.
+    while μ is small compared with the gap to the next eigenvalue.
 
     Under a weak field h, the map is x ← φ(w P(A) x + h), and the amplitude solves
     μ a + α ⟨u, h⟩ = c aᵖ.
@@ -83,7 +83,7 @@ class Branch:
     def amplitude(self, coupling: float, field: Tensor | None = None) -> float:
         """a = ⟨u, x⟩ at the stable fixed point: 0 up to the threshold. A pitchfork also has −a.
 
-        A weak `field` (N,) picks the sign, and rounds the corner off. Well below the threshold, a
+        A weak `field` (N,) picks the sign, and smooths the onset at the threshold. Well below it, a
         is then α ⟨u, h⟩ / |μ|. At a pitchfork's threshold it is the cube root of α ⟨u, h⟩ / c.
         """
         mu = self.mu(coupling)
@@ -101,7 +101,7 @@ class Branch:
         """The stable fixed point (N,): a · u, plus the other modes' linear response."""
         pattern = self.amplitude(coupling, field) * self.vector
         drive = 0.0 if field is None else self.dynamics.checked_field(field)
-        # They are pushed by the field, and by what the activation bends out of the pattern.
+        # The other modes are driven by the field, and by the activation's nonlinear terms.
         push = self.dynamics.step(pattern, coupling, drive) - pattern
         gain = self.dynamics.expansion.alpha * coupling
         return pattern + resolvent(self.dynamics, gain, push, self.vector)
@@ -112,7 +112,7 @@ class Branch:
         return well + self._saturation(coupling) * amplitude**degree / degree
 
     def multiplier(self, coupling: float) -> float:
-        """How a nudge along u scales per step: 1 + μ below, and 1 − (p − 1) μ above."""
+        """A step scales a nudge along u by 1 + μ below the threshold, and 1 − (p − 1) μ above."""
         mu = self.mu(coupling)
         return 1 + mu if mu <= 0 else 1 - (self.power - 1) * mu
 

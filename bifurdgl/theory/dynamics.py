@@ -98,7 +98,7 @@ class Dynamics:
         return dirichlet_energy(graph, self.checked("state", state), weights)
 
     def frequency(self, state: Tensor) -> Tensor:
-        """xᵀAx / xᵀx for each column: a single mode's eigenvalue of A. 1 is the smoothest."""
+        """xᵀAx / xᵀx for each column. For a mode it is A's eigenvalue, so 1 is the smoothest."""
         state = self.checked("state", state)
         image = run_layers(self.spectrum.matrix, Tensors(state), Settings())
         return (state * image).sum(0) / state.square().sum(0)
@@ -111,7 +111,7 @@ class Dynamics:
 
 
 class Threshold(NamedTuple):
-    """Where zero loses stability as w grows, and to what.
+    """The coupling w at which the zero state becomes unstable, and what grows in its place.
 
     Example:
         >>> onset = threshold(Dynamics(graph))

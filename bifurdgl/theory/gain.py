@@ -20,13 +20,13 @@ from ..spectrum.sample import eigenvalues
 from .activation import AssumptionError, Slopes, slopes_at_rest
 from .graphs import EdgeWeights, Graphs, joined
 
-_WORK = 2**26  # multiply-adds that a first look over the spectrum may spend beyond its least
-_CLOSER_POINTS = 7  # in each closer look about the best point so far
+_WORK = 2**26  # multiply-adds that the first pass over the spectrum may spend on extra points
+_CLOSER_POINTS = 7  # in each later pass, near the best point so far
 _SETTLING_LAYERS = 16
 
 
 class Modes:
-    """A graph's spectrum, with the points of it that are found only if a stack needs them."""
+    """A graph's spectrum, with a sample of its eigenvalues that is computed on first use."""
 
     def __init__(self, spectrum: Spectrum) -> None:
         self.spectrum = spectrum
@@ -39,7 +39,7 @@ class Modes:
 class Tangent(NamedTuple):
     """X ← keep · X + step · φ₀(P(A) X W), where φ₀ has φ's slope on either side of zero.
 
-    Layer l takes entry l of `weight` and of `coeffs`, counting round and round.
+    The layers take the entries of `weight` and `coeffs` in turn, and start again at the end.
     """
 
     weight: Tensor  # (sets, in, out), in float64 on the CPU
@@ -139,7 +139,7 @@ class Tangent(NamedTuple):
 def _search(
     function: Callable[[np.ndarray], np.ndarray], points: np.ndarray, count: int
 ) -> tuple[float, complex]:
-    """The largest value at `points`: first at `count` of them, then ever closer about the best."""
+    """The maximum over `points`, and its place. Tries `count` of them, then more near the best."""
     best, place, reach = -math.inf, points[np.abs(points).argmax()], math.inf
     chosen, distances = [place], np.abs(points - place)
     while True:

@@ -39,7 +39,7 @@ class RankOneKernel(NamedTuple):
 class ResolventKernel(NamedTuple):
     """K = R², with `factor` v ↦ R v for R = (I − α w P(A))⁻¹. `kernel @ v` takes (N,) or (N, S).
 
-    Below the threshold ∂x/∂w is 0, so this is the kernel of a bias on each node, over α².
+    Below the threshold ∂x/∂w is 0, so this is the kernel for a bias on each node, divided by α².
 
     Example:
         >>> tangent_kernel(dynamics, 0.9) @ feat  # below the threshold
@@ -82,7 +82,7 @@ def measure_tangent_kernel(dynamics: Dynamics, coupling: float) -> RankOneKernel
     """
     mu = _mu(dynamics, coupling)
     if mu > 0:
-        # From the side of zero that holds the stable branch, if it is transcritical.
+        # A transcritical branch is stable on one side of zero only, so start on that side.
         mode, shift = dynamics.mode.vector, 0.01 * coupling * mu / (1 + mu)
         side = -1 if dynamics.expansion.curvature * float(mode.pow(3).sum()) > 0 else 1
         start = side * 0.1 * mode / mode.max()

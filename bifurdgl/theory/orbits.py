@@ -18,8 +18,8 @@ from .branch import checked_weight
 from .dynamics import Dynamics
 
 OUTCOMES = ("neither", "fixed point", "period 2", "diverged")
-_COLUMNS = 64  # of one call: its dense product grows with their square
-_STEPS = 256  # between looks at the state
+_COLUMNS = 64  # runs in one call, whose dense product costs the square of their number
+_STEPS = 256  # between two checks for convergence
 _HUGE = 1e100
 
 
@@ -36,7 +36,7 @@ class Orbits(NamedTuple):
     steps: list[int]
 
     def fixed_points(self) -> Tensor:
-        """`state`, given that every run reached a fixed point."""
+        """`state`. Raises ConvergenceError unless every run reached a fixed point."""
         if others := sorted(set(self.outcomes) - {"fixed point"}):
             raise ConvergenceError(f"every run must reach a fixed point, got {', '.join(others)}")
         return self.state
@@ -171,7 +171,7 @@ def iterate_matrix(
 def measure_multiplier(
     dynamics: Dynamics, coupling: float, state: Tensor, steps: int = 1000
 ) -> float:
-    """By what factor a step scales a random nudge to the fixed point `state` (N,), in the end.
+    """The long-run factor by which a step scales a small change to the fixed point `state` (N,).
 
     It is the mean over the later half of `steps`, which should be well above 1 / (spectral gap).
 

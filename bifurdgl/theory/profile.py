@@ -47,7 +47,7 @@ class DepthProfile(NamedTuple):
     signal_norm: list[float]  # ‖X‖
     gradient_norm: list[float]  # ‖∂loss/∂X‖
     # The energy over ‖X‖², which is 0 for the smoothest mode and about 1 for noise. That mode is
-    # √degree for some layers and constant for others, and the nearer one counts.
+    # √degree for some layers and constant for others, so this is the smaller of the two results.
     roughness: list[float]
     is_held: bool  # a field or a residual path feeds the layers too
 

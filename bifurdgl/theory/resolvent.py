@@ -15,10 +15,10 @@ _MAX_STEPS = 100_000
 def resolvent(
     dynamics: Dynamics, gain: float, vectors: Tensor, without: Tensor | None = None
 ) -> Tensor:
-    """(I − gain · P(A))⁻¹ vectors, with the columns at unit length as one system.
+    """(I − gain · P(A))⁻¹ vectors. The columns are scaled to unit length and solved together.
 
     The mode `without` is left out of the answer, which then exists at that mode's threshold too.
-    SciPy does the products too: taking turns with torch, their threads would slow each other.
+    SciPy does the sparse products too, because its threads and torch's would slow each other.
     """
     from scipy.sparse import linalg
 

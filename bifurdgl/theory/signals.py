@@ -59,7 +59,7 @@ class Recorder(TorchFunctionMode):
         self.signals: list[Signal] = []
         self.outputs: list[Tensor] = []
         self._default_graph = next(filter(_is_graph, leaves(inputs)), None)
-        # By id, the tensors made from the last layer's output. Holding them keeps the ids theirs.
+        # The tensors made from the last layer's output, by id. They are held so no id is reused.
         self._descendants: dict[int, tuple[Tensor, Signal]] = {}
 
     def __torch_function__(
@@ -91,7 +91,7 @@ class Recorder(TorchFunctionMode):
         self._descendants = {}
 
     def finish(self, output: Any) -> list[Signal]:
-        # A last sum after layers without any gathers their outputs, and is no residual path.
+        # If no earlier layer had a residual sum, a final sum only combines the layers' outputs.
         is_residual = len(self.signals) == 1 or any(signal.is_sum for signal in self.signals)
         self.arrive(output if is_residual else ())
         return list(self.signals)
