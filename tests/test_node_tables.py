@@ -53,6 +53,9 @@ def test_node_table(tmp_path):
         ('"age" "label"\n"ann" 31 "y"\n"bob" 27 "n"', {}),
         ("age label\nann 31 y\nbob 27 n", {}),
         ('"user" "age" "label"\n"1" "ann" 31 "y"\n"2" "bob" 27 "n"', {}),
+        (" id | age | label \n----+-----+----\n ann | 31 | y\n bob | 27 | n\n(2 rows)\n", {}),
+        ("age:int,name,personId:ID(P),:LABEL\n31,Ann,ann,y\n27,Bob,bob,n", {}),
+        ("row,user,age,label\n1,ann,31,y\n2,bob,27,n", {}),
         ("# id,age,label\nann,31,y\nbob,27,n", {}),
         ("ann\t31\ty\nbob\t27\tn", {}),
         ("ann,y,31\nbob,n,27", {"label_column": "2"}),
@@ -80,6 +83,19 @@ def test_a_row_of_totals_is_skipped_and_reported_unless_it_has_an_edge(tmp_path)
     table = "id,age\nann,1\nbob,2\nTotal,3"
     assert "skipped the rows ['Total']" in read(tmp_path, table).statement
     assert features_of(read(tmp_path, table, "from,to\nann,Total")) == [[1], [2], [3]]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,test_mask,x,train_mask,val_mask\nann,False,1,True,False\nbob,0,2,0,1\ncy,t,3,f,",
+        "id,x,split\nann,1,train\nbob,2,dev\ncy,3,test",
+    ],
+)
+def test_splits_are_no_features(tmp_path, table):
+    dataset = read(tmp_path, table)
+    assert dataset.feature_names == ("x",)
+    assert [part.tolist() for part in dataset.splits["file"][0]] == [[0], [1], [2]]
 
 
 def test_pandas_default_titles_are_no_node(tmp_path):
@@ -144,6 +160,10 @@ def test_geom_gcns_files(tmp_path):
         (["1,200,000", "2,500,000"], [1_200_000, 2_500_000]),
         (["1 200,5", "0,25"], [1200.5, 0.25]),
         (["[1, 2]", "", "[3. 4.]"], [1, 2, 2, 3, 3, 4]),
+        (["{1,2}", "{3,4}"], [1, 2, 3, 4]),
+        (["$1,200.50", "-$3.00"], [1200.5, -3]),
+        (["1.200,50 €", "3,00 €"], [1200.5, 3]),
+        (["50%", "", "150%"], [0.5, 1, 1.5]),
         (["1,0", "0,1"], [1, 0, 0, 1]),
     ],
 )
@@ -194,6 +214,8 @@ def test_text_and_empty_columns_are_ignored_and_reported(tmp_path, values):
         (["0", "1", "-1", "NA"], ["0", "1", None, None]),
         (["0.0", "1.0", "-1.0", ""], ["0", "1", None, None]),
         (["a", "-1", "None", "1.5"], ["a", None, "None", "1.5"]),
+        (["0", "1", "None", "?"], ["0", "1", None, None]),
+        (["a", "b", "\\N"], ["a", "b", None]),
         (["Paris, Texas", "Paris"], ["Paris, Texas", "Paris"]),
         (["", *"01" * 2000, "NA"], [None, *"01" * 2000, None]),
     ],
@@ -213,6 +235,10 @@ def test_numbered_classes_are_in_numerical_order(tmp_path):
     [
         (["1,0,1", "0,0,1", ""], [[1, 0, 1], [0, 0, 1], [np.nan] * 3]),
         (["0.5", "-1", "NA"], [[0.5], [-1], [np.nan]]),
+        (["0.5", "?", "1.5"], [[0.5], [np.nan], [1.5]]),
+        (["12.5%", "50%"], [[0.125], [0.5]]),
+        (["['art', 'news']", "['news']", "[]"], [[1, 1], [0, 1], [0, 0]]),
+        (["1,2,3", "1", "2", "3"], [[1, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 1]]),
         (["art|news", "news", "art", ""], [[1, 1], [0, 1], [1, 0], [np.nan] * 2]),
     ],
 )
@@ -237,6 +263,10 @@ def test_real_or_several_labels_are_targets(tmp_path, values, expected):
         ("id,x,label\n1,0,1\n2,0,1.0\n", {}, "'1' and '1.0'"),
         ("id,label,label\n1,a,b\n2,a,b\n", {}, "--label-column.*2 titled 'label'"),
         ("id a b label\n1 5 6 0\n2  7 1\n", {}, "row 3: .*write NA"),
+        ("row,user,label\n1,2,a\n2,1,b\n", {}, "--id-column says which"),
+        ("id,label\n1,0.5\n2,#DIV/0!\n3,1.5", {}, "row 3: got '#DIV/0!', expected a number"),
+        ('id,label\n1,"1,2"\n2,1\n3,2', {}, "both lists and fractions"),
+        ("id,train_mask,val_mask,test_mask\n1,1,0,0\n2,0,2,0", {}, "got '2', expected True or"),
         ("id,split\n1,train\n2,later\n", {}, "got 'later', expected train"),
         ("id,a,b,c,d,e,f,g,h\n1,,,,,,,,3\n2,,,,,,,,4", {"label_column": "z"}, "'g', 'h'"),
         ("id,x,label\n1,0,1\n2,0,0\n", {"label_column": "x", "features": ["x"]}, "two jobs"),
@@ -256,3 +286,8 @@ def test_only_a_missing_column_of_features_has_its_own_error(tmp_path):
         with pytest.raises(DatasetError) as raised:
             load(edges, nodes=nodes, **options)
         assert raised.type is DatasetError
+
+
+def test_a_node_that_only_looks_the_same_in_both_files_is_spelled_out(tmp_path):
+    with pytest.raises(DatasetError, match=r"'Jos\\xe9' in the graph and 'Jose\\u0301' in column"):
+        read(tmp_path, "id,age\nann,1\nJose\u0301,2", "from,to\nann,Jos\xe9")

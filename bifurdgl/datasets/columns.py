@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ import pyarrow.compute as pc
 
 from .table import Column, Table
 
-MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>"]
-_NO_NUMBER = [*MISSING, "None", "none", "na", "?", "-", "."]
+MISSING = ["", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "\\N"]
+NO_NUMBER = [*MISSING, "None", "none", "na", "?", "-", "."]
 _EXPONENT = r"-?\d(\.\d+)?[eE]\+\d\d"
 # pandas writes 7 as 7.0, and NumPy as 7.000e+00. R writes 7 as 7, but 100000 as 1e+05.
 _WHOLE_FLOATS = (rf"-?\d+\.0+|{_EXPONENT}", rf"0|-?[1-9]\d*|{_EXPONENT}")
@@ -19,7 +20,10 @@ _SCIENTIFIC = r"[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf(inity)?))"
 _GROUPED = r"[-+]?[1-9]\d{0,2}([, '’\x{a0}\x{202f}]\d{3})+(\.\d*)?"
 _WITH_POINT = f"{_SCIENTIFIC}|{_GROUPED}"
 _WITH_COMMA = _WITH_POINT.replace(r"\.", ",").replace("[, ", "[. ")
-_VECTOR = rf"[\[(]\s*{_SCIENTIFIC}([,\s]+{_SCIENTIFIC})*,?\s*[\])]|{_SCIENTIFIC}(, ?{_SCIENTIFIC})+"
+SCALAR = f"{_WITH_POINT}|{_WITH_COMMA}"
+_BRACKETED = rf"[\[({{]\s*{_SCIENTIFIC}([,\s]+{_SCIENTIFIC})*,?\s*[\])}}]"
+_VECTOR = f"{_BRACKETED}|{_SCIENTIFIC}(, ?{_SCIENTIFIC})+"
+_UNITS = {"%": 0.01, "$": 1, "€": 1, "£": 1}
 
 
 def matches(values: Column, pattern: str) -> np.ndarray:
@@ -45,9 +49,9 @@ def typed(values: Column) -> Column:
     return values
 
 
-def names(table: Table, column: int, values: Column | None = None) -> Column:
+def names(table: Table, column: int, values: Column) -> Column:
     """The names as `typed`, or as integers if a program wrote a column of them as floats."""
-    values = typed(table.columns[column] if values is None else values)
+    values = typed(values)
     if values.type != pa.int64() and any(all_match(values, form) for form in _WHOLE_FLOATS):
         with contextlib.suppress(pa.ArrowInvalid):  # Arrow refuses to cut off a fraction.
             integers = values.cast(pa.float64()).cast(pa.int64())
@@ -58,6 +62,14 @@ def names(table: Table, column: int, values: Column | None = None) -> Column:
     return values
 
 
+def node_names(table: Table, column: int) -> Column:
+    """Excel shows a long id as 1.23457E+11 and saves it so, which would merge nodes."""
+    if pc.any(pc.match_substring(table.columns[column], "E+1")).as_py():
+        is_rounded = matches(table.columns[column], r"\d\.\d{1,5}E\+1[1-9]")
+        table.refuse(is_rounded, "a name that no spreadsheet has rounded; keep ids as text", column)
+    return names(table, column, table.columns[column])
+
+
 def folded(values: Column) -> Column:
     """The values without the differences that are easily overlooked."""
     if not pc.all(pc.string_is_ascii(values)).as_py():
@@ -65,10 +77,27 @@ def folded(values: Column) -> Column:
     return pc.replace_substring_regex(pc.utf8_lower(values), r"\.0+$", "")
 
 
+def split_list(field: str) -> list[str]:
+    """The items of art|news, or of ['art', 'news'] as Python prints it."""
+    if not (bracketed := re.fullmatch(r"[\[{](.*)[\]}]", field)):
+        return re.split(r"\s*[,;|]\s*", field)
+    return [item.strip(" '\"") for item in bracketed[1].split(",") if item]
+
+
 def are_measures(values: Column) -> bool:
-    """Whether the values are fractions or vectors, which whole numbers and text are not."""
-    is_numeric = all_match(values, f"{_WITH_POINT}|{_WITH_COMMA}|{_VECTOR}")
-    return is_numeric and bool(matches(values, r".*(\.\d*[1-9]|[,\[(]|e-).*").any())
+    """Whether most values are numbers or vectors, and not only whole numbers."""
+    values, _ = _without_unit(values)
+    numeric = values.filter(matches(values, f"{SCALAR}|{_VECTOR}"))
+    has_fractions = matches(numeric, r".*(\.\d*[1-9]|[,\[(]|[eE]-).*").any()
+    return 2 * len(numeric) > len(values) and bool(has_fractions)
+
+
+def _without_unit(values: Column) -> tuple[Column, float]:
+    """The values without a sign such as % or $ that all of them carry, and the factor for it."""
+    for unit, factor in _UNITS.items():
+        if all_match(values, rf"-?[{unit}].*\d|.*\d[ \x{{a0}}]?[{unit}]"):
+            return pc.utf8_trim_whitespace(pc.replace_substring(values, unit, "")), factor
+    return values, 1
 
 
 def numbers(table: Table, column: int, remedy: str, strict: bool = False) -> np.ndarray | None:
@@ -76,14 +105,14 @@ def numbers(table: Table, column: int, remedy: str, strict: bool = False) -> np.
 
     It is None if most values are text, unless `strict`. Text among numbers is refused.
     """
-    values = without(table.columns[column], _NO_NUMBER)
+    values = without(table.columns[column], NO_NUMBER)
     present, place = np.asarray(values.is_valid()), f"in column {table.name(column)}; {remedy}"
     if not present.any():
         return None
     try:
         parsed = _floats(values)
     except pa.ArrowInvalid:
-        values = pc.replace_substring(pc.utf8_lower(values), "−", "-")
+        values, factor = _without_unit(pc.replace_substring(pc.utf8_lower(values), "−", "-"))
         for word, digit in (("true", "1"), ("false", "0")):
             values = pc.if_else(pc.equal(values, word), digit, values)
         point, comma, vector = (matches(values, p) for p in (_WITH_POINT, _WITH_COMMA, _VECTOR))
@@ -93,7 +122,7 @@ def numbers(table: Table, column: int, remedy: str, strict: bool = False) -> np.
         if vector[present].all() and (not is_scalar or all_match(values, "[01],[01]")):
             parsed = _vectors(table, column, values, place)
         else:
-            parsed = _scalars(table, column, values, point, comma, place)
+            parsed = factor * _scalars(table, column, values, point, comma, place)
     else:
         # Beside decimal commas, a point before three digits divides thousands.
         could_be_grouped = table.has_decimal_commas and all_match(values, _WITH_COMMA)
@@ -127,7 +156,7 @@ def _scalars(
 
 def _vectors(table: Table, column: int, values: Column, place: str) -> np.ndarray:
     """A whole vector in one field, as Geom-GCN and pandas write it."""
-    values = pc.ascii_trim(pc.replace_substring(values, ",", " "), "[]() \n")
+    values = pc.ascii_trim(pc.replace_substring(values, ",", " "), "[](){} \n")
     lists, present = pc.ascii_split_whitespace(values), np.asarray(values.is_valid())
     lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
     length = lengths[present][0]

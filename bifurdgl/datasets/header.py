@@ -10,12 +10,18 @@ from .dataset import DatasetError, MissingColumnError
 from .table import Row, Table, filled_width, is_number, split
 
 _MAX_TITLE_ROWS = 10
+# Graph databases write titles such as personId:ID(Person) and weight:float.
+_ANNOTATION = re.compile(r"^\w+(?=:ID\b)|(?<=[:_]ID)\(.*\)$|(?i::(int|long|float|double|string))$")
+
+
+def plain(title: str) -> str:
+    return re.sub(r"[\W_]", "", title).casefold()
 
 
 def titled(row: Row, patterns: Sequence[str]) -> list[int]:
     """The columns with the earliest of `patterns` as title, whatever its case and punctuation."""
-    plain = [re.sub(r"[\W_]", "", title).casefold() for title in row]
-    found = ([i for i, t in enumerate(plain) if re.fullmatch(pattern, t)] for pattern in patterns)
+    titles = [plain(_ANNOTATION.sub("", title)) for title in row]
+    found = ([i for i, t in enumerate(titles) if re.fullmatch(pattern, t)] for pattern in patterns)
     return next(filter(None, found), [])
 
 
@@ -29,7 +35,7 @@ def find_column(
         found = [i for i, title in enumerate(table.titles) if title == given]
         if not found and given.isdecimal() and 1 <= int(given) <= table.width:
             return int(given) - 1
-        found = found or titled(table.titles, [re.sub(r"[\W_]", "", given).casefold()])
+        found = found or [i for i, title in enumerate(table.titles) if plain(title) == plain(given)]
     if len(found) > 1 or (given is not None and not found):
         got = f"{given!r}" if given is not None else f"{len(found)} titled {table.name(found[0])}"
         kind = MissingColumnError if option == "--features" and not found else DatasetError

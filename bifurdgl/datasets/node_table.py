@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import IO
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import checks, columns
-from .dataset import Contents, DatasetError
+from .dataset import Contents, DatasetError, Split
 from .header import counts_rows, find_column, listed, read_below_header, titled
 from .table import Column, Row, Table, is_number
 
@@ -20,8 +19,9 @@ _NAME = ("id", "nodeid", "node", "name")
 _LABEL = ("label", "labels", "class", "category", "target", "y")
 # What people put below a table or its header: totals, units and remarks.
 _NO_NODE = r"(?i)(grand )?totals?:?|sum|mean|average|all|[[:punct:]]+|(source|notes?): .*"
-_ROW_NUMBERS = ("index", "level_0", "X")  # From pandas' reset_index and R's read.csv.
-_SPLIT_WORDS = ("train(ing)?", "val(id(ation)?)?", "test(ing)?")
+_ROW_NUMBERS = ("index", "level_0", "X", "row", "rowid")  # From pandas, R and databases.
+_SPLIT_WORDS = ("train(ing)?", "val(id(ation)?)?|dev", "test(ing)?")
+_YES, _NO = r"1(\.0)?|(?i:t|true)", r"0(\.0)?|(?i:f|false)|"
 
 
 def join(
@@ -45,8 +45,8 @@ def join(
         label = table.width - 1
     if label_column is None and label in chosen:
         label = None
-    split = find_column(table, "split", None, ["split"])
-    name, names, position = _match_nodes(table, nodes, id_column, (label, split))
+    splits = _split_columns(table)
+    name, names, position = _match_nodes(table, nodes, id_column, (label, *splits))
     if label in (name, *chosen) and label is not None:
         raise DatasetError(
             f"expected a column for the labels alone, got column {table.name(label)} for two jobs; "
@@ -61,13 +61,9 @@ def join(
     if label is not None and labels:
         table.notes.append(f"labels from column {table.name(label)}")
         _set_labels(contents, table, label, regression)
-    if split is not None and labels:
-        words = columns.without(table.columns[split], columns.MISSING)
-        masks = [columns.matches(words, f"(?i){spellings}") for spellings in _SPLIT_WORDS]
-        unknown = ~np.any(masks, axis=0) & np.asarray(words.is_valid())
-        table.refuse(unknown, "train, val, test or nothing as the split", split)
-        contents.masks["file"] = masks
-    others = [i for i in range(table.width) if i not in (name, label, split)]
+    if splits and labels:
+        contents.masks["file"] = _masks(table, splits)
+    others = [i for i in range(table.width) if i not in (name, label, *splits)]
     if blocks := _features(table, others, None if features is None else chosen):
         contents.features = np.hstack(list(blocks.values()))
         contents.feature_names = _feature_names(table, blocks)
@@ -112,8 +108,9 @@ def _match_nodes(
     name = find_column(table, "--id-column", id_column, _NAME)
     if name is None:
         name, *others = [i for i in range(table.width) if i not in taken] or [0]
-        # An untitled first column holds either the names or a data frame's row numbers.
-        if table.titles and not table.titles[name] and others and holds_every_node(others[0]):
+        # The first column may hold either the names or a data frame's row numbers.
+        could_count = table.titles and table.titles[name] in ("", *_ROW_NUMBERS)
+        if could_count and others and holds_every_node(others[0]):
             if holds_every_node(name) and table.columns[name] != table.columns[others[0]]:
                 raise DatasetError(
                     f"expected one column of node names, got {listed(table, [name, others[0]])}; "
@@ -122,13 +119,19 @@ def _match_nodes(
             name = others[0]
     _drop_summary_rows(table, name, nodes)
     table.refuse(pc.equal(table.columns[name], ""), "a node name")
-    names = columns.names(table, name).cast(pa.string())
+    names = columns.node_names(table, name).cast(pa.string())
     position = np.asarray(pc.index_in(nodes, names).fill_null(-1))
     if missing := int((position < 0).sum()):
         fitting = [i for i in range(table.width) if holds_every_node(i)]
+        node = nodes.take([position.argmin()])
+        if alike := names.filter(pc.is_in(columns.folded(names), columns.folded(node))):
+            raise DatasetError(
+                f"expected one spelling of each node, got {node[0].as_py()!a} in the graph "
+                f"and {alike[0].as_py()!a} in column {table.name(name)}"
+            )
         raise DatasetError(
             f"expected every node of the graph in column {table.name(name)}, got none for "
-            f"{missing:,}, such as {nodes[int(position.argmin())].as_py()!r}; the column starts "
+            f"{missing:,}, such as {node[0].as_py()!r}; the column starts "
             f"with {names[:2].to_pylist()}, and --id-column names another column"
             + (f", such as {table.name(fitting[0])}" if fitting else "")
         )
@@ -147,21 +150,44 @@ def _drop_summary_rows(table: Table, column: int, nodes: Column) -> None:
         table.keep(~is_summary)
 
 
+def _split_columns(table: Table) -> list[int]:
+    """One column that names each node's part, or else a mask for each of the three parts."""
+    if (split := find_column(table, "split", None, ["split"])) is not None:
+        return [split]
+    masks = [i for part in Split._fields for i in titled(table.titles, [f"{part}mask"])[:1]]
+    return masks if len(masks) == 3 else []
+
+
+def _masks(table: Table, splits: list[int]) -> list[np.ndarray]:
+    if len(splits) == 3:
+        for column in splits:
+            is_flag = columns.matches(table.columns[column], f"{_YES}|{_NO}")
+            table.refuse(~is_flag, "True or False in a mask", column)
+        return [columns.matches(table.columns[column], _YES) for column in splits]
+    words = columns.without(table.columns[splits[0]], columns.MISSING)
+    masks = [columns.matches(words, f"(?i){spellings}") for spellings in _SPLIT_WORDS]
+    unknown = ~np.any(masks, axis=0) & np.asarray(words.is_valid())
+    table.refuse(unknown, "train, val, test or nothing as the split", splits[0])
+    return masks
+
+
 def _set_labels(contents: Contents, table: Table, column: int, regression: bool) -> None:
     values = columns.without(table.columns[column], [*columns.MISSING, "-1.0"])
+    # Among words, None or ? may be a class.
+    numbers = columns.without(values, columns.NO_NUMBER)
+    if numbers.null_count < len(numbers) and columns.all_match(numbers, columns.SCALAR):
+        values = numbers
     values = columns.without(columns.names(table, column, values).cast(pa.string()), ["-1"])
     distinct = values.unique().drop_null()
-    if regression or columns.are_measures(distinct):
-        contents.labels = columns.numbers(table, column, "--label-column names another", True)
-        return
-    lists = [re.split(r"\s*[,;|]\s*", label) for label in distinct.to_pylist()]
-    alone = {parts[0] for parts in lists if len(parts) == 1}
-    if any(len(parts) > 1 and alone.issuperset(parts) for parts in lists):
+    if not regression and (lists := _lists_of_labels(table, distinct)):
         kinds = sorted({part for parts in lists for part in parts})
         table.notes.append(f"split lists of labels into {kinds[:20]}")
         rows = np.array([*(np.isin(kinds, parts) for parts in lists), [np.nan] * len(kinds)], "f")
         contents.labels = rows[np.asarray(pc.index_in(values, distinct).fill_null(-1))]
         contents.class_names = np.array(kinds)
+        return
+    if regression or columns.are_measures(distinct):
+        contents.labels = columns.numbers(table, column, "--label-column names another", True)
         return
     spellings: dict[str, str] = {}
     for label, plain in zip(
@@ -173,6 +199,23 @@ def _set_labels(contents: Contents, table: Table, column: int, regression: bool)
     distinct = distinct.take(pc.sort_indices(columns.typed(distinct)))
     contents.class_names = np.array(columns.typed(distinct))
     contents.labels = np.asarray(pc.index_in(values, distinct).fill_null(-1))
+
+
+def _lists_of_labels(table: Table, distinct: Column) -> list[list[str]] | None:
+    """Each value as a list, if Python printed lists of words, or a list's items occur alone."""
+    if not columns.matches(distinct, r".*[,;|\[].*").any():
+        return None
+    lists = [columns.split_list(label) for label in distinct.to_pylist()]
+    alone = {parts[0] for parts in lists if len(parts) == 1}
+    recur = {", ".join(parts): alone.issuperset(parts) for parts in lists if len(parts) > 1}
+    if not columns.all_match(distinct, columns.SCALAR):
+        return lists if any(recur.values()) or columns.all_match(distinct, r"\[('.*')?\]") else None
+    if recur and all(recur.values()) and table.separator != ";":
+        raise DatasetError(
+            f"expected labels that cannot be both lists and fractions, got {next(iter(recur))!r}; "
+            "write lists as 1|2, or pass --regression"
+        )
+    return None
 
 
 def _features(

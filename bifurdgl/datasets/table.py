@@ -25,14 +25,19 @@ _MARKED = re.compile(r"^[ \t]*[#%].*", re.M)
 # A quoted field, which may be cut off where the sample ends, continues its line.
 _QUOTED = r'(?<![^\s,;|])("[^"]*")+(?![^\s,;|])|(?<=[\t,;|])"[^"]*\Z'
 _LINE = re.compile(rf'([#%].*|({_QUOTED}|[^"\n]+|")*)\n?')
-_EMPTY = re.compile(r'(?:""(?!")|[\s,;|])*')
+# A database's console draws rules in a table, and ends it with a count.
+_FRAME = re.compile(r"^((?=.*--)[-+:|,; \t]+|\(\d+ rows?( affected)?\)|\d+ rows? in set.*)$", re.M)
+_EMPTY = re.compile(rf'(?:""(?!")|[\s,;|])*|{_FRAME.pattern}')
 # networkx ends a row with a Python dictionary.
 _ATTRIBUTES = re.compile(r"(?<=[\s,;|])\{(?:'.*)?\}$", re.M)
 _WORD = re.compile(r"(?!nan$|null$|None$).*[a-z]{2}")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 # An unquoted first or second field like this shows that its row was cut at the wrong character.
 _MISCUT = re.compile(r"[\t;|]|^(?!\d{1,3}( \d{3})+[.,]\d+$)\d+ +\d+\b|^(?!-?[\d. ]+,\d+$).*,\S")
-_TOO_LONG = "only {} fields, as in the header or most rows; quote a field that holds the separator"
+_TOO_LONG = (
+    "only {} fields, as in the header or most rows; give every column a title, "
+    "and quote a field that holds the separator"
+)
 
 
 def is_number(field: str) -> bool:
@@ -117,9 +122,12 @@ class Table:
         field = f'("([^"]|"")*" *|([^"{ends}][^{ends}]*)?)'
         whole_rows = f"^(({field}[{self.separator}])*{field}\n)*"
         while text := text + self._file.read(_BLOCK_CHARACTERS) + self._file.readline():
+            text = text.removesuffix("\n") + "\n"
             if "#" in text or "%" in text:
                 text = _MARKED.sub(self._blank_if_comment, text)
-            text = rest + _tidy(text.removesuffix("\n") + "\n", self.separator)
+            if "--" in text or " row" in text:
+                text = _FRAME.sub("", text)
+            text = rest + _tidy(text, self.separator)
             rest = pc.replace_substring_regex(text, whole_rows, "").as_py() if '"' in text else ""
             if len(rest) > _LONGEST_ROW:
                 break

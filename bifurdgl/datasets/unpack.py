@@ -27,6 +27,10 @@ _UNREAD = {
     rb"(?i)\s*(<\?xml|<graphml|<gexf|<!doctype|<html|[\[{]\s*[\[{\"]|graph\s*\[|\*vertices)": (
         "XML, JSON, GML or Pajek text"
     ),
+    rb"nodedef>|(strict )?(di)?graph( .*)?\s*\{\s*\n|(c\b.*\n)*p [a-z]+ \d+ \d+\s": (
+        "GDF, DOT or DIMACS text"
+    ),
+    rb"#.*\n# GMT ": "networkx's adjacency list, not its edge list",
 }
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 # KONECT and Network Repository pack such files beside the graph.
