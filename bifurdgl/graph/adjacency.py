@@ -37,6 +37,8 @@ class Adjacency:
         self.num_edges, self.device = edges.src.shape[0], edges.src.device
         self.weight, self.traced = edges.weight, traced
         self.ids_agree: bool | None = None  # a block's first sources' with its destinations'
+        # In a part of a larger graph, (2, N): the weight of each node's cut in- and out-edges.
+        self.cut_degrees: Tensor | None = None
         self.cache: dict[Any, Any] = {}
         arguments = edges.dst, edges.src, self.num_dst, self.num_src
         if traced:
@@ -89,7 +91,8 @@ class Adjacency:
         return Edges(src, dst, self.num_src, self.num_dst, self.weight, self.kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Adjacency, (self.edges(),), {"ids_agree": self.ids_agree}
+        state = {"ids_agree": self.ids_agree, "cut_degrees": self.cut_degrees}
+        return Adjacency, (self.edges(),), state
 
     def __repr__(self) -> str:
         return f"Adjacency(num_src={self.num_src}, num_dst={self.num_dst}, edges={self.num_edges})"

@@ -112,16 +112,27 @@ def in_degrees(adjacency: Adjacency, feat: Tensor) -> Tensor:
     """Each destination's degree as `normalized` counts it, in the dtype of `feat`'s sums."""
     real = native.real_dtype(feat.dtype)
     if adjacency.weight is None:
-        return adjacency.entries(feat.device).pattern.rowptr.diff().to(real)
-    matrix = weighted(adjacency, real, feat.device, None)
-    return hop(Matrix(matrix.pattern, matrix.value.abs()), matrix.value.new_ones(matrix.cols))
+        degrees = adjacency.entries(feat.device).pattern.rowptr.diff().to(real)
+    else:
+        matrix = weighted(adjacency, real, feat.device, None)
+        sizes = Matrix(matrix.pattern, matrix.value.abs())
+        degrees = hop(sizes, matrix.value.new_ones(matrix.cols))
+    return with_cut_edges(adjacency, degrees)
+
+
+def with_cut_edges(adjacency: Adjacency, degrees: Tensor, of_sources: bool = False) -> Tensor:
+    """The degrees that the nodes of a part have in the whole graph, given those within it."""
+    if adjacency.cut_degrees is None:
+        return degrees
+    return degrees + as_literal(adjacency.cut_degrees)[int(of_sources)].to(degrees).view_as(degrees)
 
 
 def _constant(adjacency: Adjacency, norm: str, real: torch.dtype, device: torch.device) -> Matrix:
     pattern = adjacency.entries(device).pattern
     if norm == "in" and not pattern.is_square:
         raise ValueError(f"norm 'in' needs one node set, got {pattern.cols} and {pattern.rows}")
-    if adjacency.weight is not None or device.type != "cpu" or norm == "looped":
+    counts_suffice = adjacency.weight is None and adjacency.cut_degrees is None
+    if not counts_suffice or device.type != "cpu" or norm == "looped":
         value = _by_weighted_degrees(adjacency, norm, real, device, None).value
         return Matrix(pattern, value, is_constant=True)
     (of_row, of_column), transpose = _POWERS[norm], pattern.transpose
@@ -171,6 +182,7 @@ def _by_weighted_degrees(
             return weight.new_ones((pattern.cols if of_sources else pattern.rows, 1))
         by_node = sizes.transposed() if of_sources else sizes
         degree = hop(by_node, weight.new_ones((by_node.cols, 1)))
+        degree = with_cut_edges(adjacency, degree, of_sources)
         degree = degree + 1 if norm == "looped" else torch.where(degree == 0, 1, degree)
         return degree if power == 1 else degree.sqrt()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import bases
 from ..checks import check_choice, check_number, check_tensor
 from ..graph import Adjacency, Edges, Graph, Matrix, adjacency_of, is_dgl_graph
-from ..ops.normalize import NORMS, normalized, weighted
+from ..ops.normalize import NORMS, normalized, weighted, with_cut_edges
 from ..runtime.modes import is_tracing
 from .filter import ConvergenceError, Filter, Product, random_like, vector_product
 from .lanczos import PeakInsideError, lanczos, reaches
@@ -112,7 +112,9 @@ class Spectrum:
     @cached_property
     def is_symmetric(self) -> bool:
         """Whether every edge has its reverse, tested by W x = Wᵀ x for a random x."""
-        x, weights = self._start, self._weights
+        x, weights, cut = self._start, self._weights, self.adjacency.cut_degrees
+        if cut is not None and not torch.allclose(cut[0], cut[1], rtol=1e-9, atol=0):
+            return False
         if self.is_weighted:
             # Each node is judged by its own edges, or heavy ones elsewhere would hide a difference.
             gap = vector_product(weights)(x) - vector_product(weights.transposed())(x)
@@ -124,7 +126,7 @@ class Spectrum:
     @cached_property
     def degrees(self) -> Tensor:
         sizes = Matrix(self._weights.pattern, self._weights.value.abs())
-        return vector_product(sizes)(torch.ones_like(self._start))
+        return with_cut_edges(self.adjacency, vector_product(sizes)(torch.ones_like(self._start)))
 
     @cached_property
     def _symmetric_form(self) -> Matrix:
@@ -136,6 +138,8 @@ class Spectrum:
         """Whether A is a normalised undirected graph's, whose largest eigenvalue is exactly 1."""
         if self.norm == "none" or not self.adjacency.num_edges or not self.is_symmetric:
             return False
+        if self.adjacency.cut_degrees is not None:
+            return False  # a part loses some signal through its cut edges
         values = self.matrix.value
         return not self.is_weighted or bool((values.min() >= 0) & (values.max() > 0))
 
