@@ -176,7 +176,7 @@ def critical(cell: Cell) -> Builders:
 
 
 def epoch(cell: Cell) -> Builders:
-    """The default recipe's run, with its set-up and validation, divided by its epochs."""
+    """The diffusion recipe's run, with its set-up and validation, divided by its epochs."""
 
     def build() -> Entry:
         from bifurdgl import train

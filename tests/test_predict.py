@@ -192,7 +192,7 @@ def test_a_model_that_predicts_one_class_does_not_look_good(fit, capsys):
     ],
 )
 def test_the_warning_names_the_baselines_that_were_not_beaten(metric, score, expected):
-    warning = train.baselines.warning(metric, score, {"constant": 0.5, "graphless": 0.7})
+    warning = train.baselines.warning(metric, score, {"constant": 0.5, "graphless": 0.7}, False)
     assert warning is None if expected is None else expected in warning
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -43,63 +44,80 @@ def test_the_winner_is_the_best_of_the_recipes_run_alone():
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Races runs whose score after each epoch, and whose time, are given in place of training."""
+    """Races runs whose score after each epoch is given in place of training."""
+    monkeypatch.setattr(racing, "epoch_cost", lambda recipe, _: 5 + recipe.layers)
+    monkeypatch.setattr(racing, "START_UP", 0)
 
     def scripted(curves, **options):
         class Scripted:
             def __init__(self, recipe, task, split, seed):
-                kinds = {"shallow": recipe.order == 2, "normalised": recipe.feature_norm}
-                kinds |= {"relaxation": recipe.field, "diffusion": True}
-                self.curve = curves.get(next(filter(kinds.get, kinds)), lambda *_: 0.5)
-                self.recipe, self.task, self.schedule = recipe, task, recipe.schedule
+                kinds = {"shallow": recipe.order == 2, "graphless": recipe.order == 0}
+                kinds |= {"normalised": recipe.feature_norm, "relaxation": recipe.field}
+                name = next(filter(kinds.get, kinds), "diffusion")
+                self.curve, self.recipe, self.task = curves.get(name, lambda *_: 0.5), recipe, task
                 self.epoch, self.seconds, self.ending, self.val_score = 0, 0.0, "", 0.0
-
-            rank = property(lambda self: (self.val_score, 0))
-            best = property(lambda self: self)
+                self.best = SimpleNamespace(rank=(0, 0), epoch=0)
+                self.history = [self.best.rank]
 
             def advance(self):
                 score = self.curve(self.epoch + 10, self.recipe.layers)
                 self.epoch += 10
                 self.seconds += 10 * (5 + self.recipe.layers)
-                self.val_score = max(self.val_score, score or 0)
+                if (score or 0) > self.val_score:
+                    self.val_score = score
+                    self.best = SimpleNamespace(rank=(score, 0), epoch=self.epoch)
+                self.history.append(self.best.rank)
                 if score is None or self.epoch >= self.recipe.epochs:
                     self.ending = "diverged" if score is None else "epochs"
 
             def finish(self):
                 return self
 
-        monkeypatch.setattr(racing, "Run", Scripted)
-        return train.race(task_for, SPLIT, 0, **{"epochs": 300, **options})
+        options = {"epochs": 300, "graphless": False, **options}
+        return train.race(task_for, SPLIT, 0, start=Scripted, **options)
 
     return scripted
 
 
 def time_ratio(race):
-    own = sum(entry["seconds"] for entry in race.entries if entry["recipe"] == race.winner)
-    return sum(entry["seconds"] for entry in race.entries) / own
+    return sum(entry["seconds"] for entry in race.entries) / race.result.seconds
+
+
+@pytest.mark.parametrize("winner", racing.CANDIDATES)
+def test_the_race_keeps_to_its_budget(scripted, winner):
+    race = scripted({winner: lambda epoch, layers: epoch / 30 + layers / 1000})
+    assert (race.winner, race.result.epoch) == (winner, 300)
+    assert race.recipe.layers == train.RECIPES[winner]().layers
+    assert 1 < time_ratio(race) <= 3
 
 
 @pytest.mark.parametrize("budget", [2, 3])
-@pytest.mark.parametrize("winner", racing.CANDIDATES)
-def test_the_race_keeps_to_its_budget(scripted, winner, budget):
-    race = scripted({winner: lambda epoch, layers: epoch / 30 + layers / 1000}, budget=budget)
-    assert (race.winner, race.result.epoch) == (winner, 300)
-    assert race.recipe.layers == train.RECIPES[winner]().layers
-    assert 1 < time_ratio(race) <= budget
-
-
-def test_the_weakest_drop_out_first(scripted):
-    levels = {"shallow": 0.9, "relaxation": 0.8, "diffusion": 0.7, "normalised": 0.6}
-    race = scripted({name: lambda *_, level=level: level for name, level in levels.items()})
-    seconds = {entry["recipe"]: entry["seconds"] for entry in race.entries}
-    assert seconds["relaxation"] > seconds["diffusion"] > seconds["normalised"]
+def test_rivals_that_never_catch_up_are_held_to_the_budget(scripted, budget):
+    curves = dict.fromkeys(racing.CANDIDATES, lambda epoch, _: 0.7 + epoch / 1600)
+    race = scripted(curves | {"shallow": lambda *_: 0.9}, budget=budget, layers=4)
+    assert race.winner == "shallow" and 1 < time_ratio(race) <= budget
     assert [entry["ending"] for entry in race.entries] == ["epochs", *["dropped"] * 3]
-    assert 2.9 < time_ratio(race) <= 3
 
 
-def test_a_trial_stands_if_its_full_depth_does_worse(scripted):
-    race = scripted({"relaxation": lambda epoch, layers: 0.9 if layers == 8 else 0.6})
-    assert (race.winner, race.recipe.layers, race.entries[-1]["layers"]) == ("relaxation", 8, 64)
+def test_a_slow_learner_goes_on_while_stalled_ones_are_dropped(scripted):
+    curves = {"shallow": lambda *_: 0.6, "normalised": lambda epoch, _: 0.4 + epoch / 400}
+    race = scripted(curves)
+    assert race.winner == "normalised"
+    assert [entry["epochs"] for entry in race.entries][1:] == [60, 60, 300]
+
+
+@pytest.mark.parametrize(("deep_score", "layers"), [(0.4, 16), (0.8, 64)])
+def test_a_trial_stands_only_if_its_full_depth_loses_to_a_rival(scripted, deep_score, layers):
+    race = scripted({"relaxation": lambda epoch, layers: 0.9 if layers == 16 else deep_score})
+    assert (race.winner, race.recipe.layers) == ("relaxation", layers)
+    assert race.entries[-1]["layers"] == 64
+
+
+def test_the_graphless_model_is_kept_if_it_is_best(scripted):
+    curves = {"graphless": lambda *_: 0.9, "relaxation": lambda *_: 0.8}
+    race = scripted(curves, graphless=True)
+    assert (race.winner, len(race.entries)) == ("graphless", 5)
+    assert scripted(curves, graphless=True, layers=3).winner == "relaxation"
 
 
 def test_a_given_depth_binds_every_candidate(scripted):
@@ -120,20 +138,21 @@ def test_an_interrupt_keeps_the_leader():
             raise KeyboardInterrupt
 
     race = train.race(task_for, SPLIT, 0, interrupt, **SMALL)
-    assert (race.result.ending, len(race.entries)) == ("interrupted", 3)
+    assert (race.result.ending, len(race.entries)) == ("interrupted", 4)
     assert race.result.val_score == max(entry["val_score"] for entry in race.entries)
 
 
-def test_the_command_saves_the_winner_and_trains_it_for_later_seeds(tmp_path, capsys):
+def test_the_command_races_for_each_seed_and_saves_the_best(tmp_path, capsys):
     graph, model = tmp_path / "board.npz", tmp_path / "model.pt"
     arrays = {"node_features": BOARD.features.toarray(), "node_labels": BOARD.labels}
     np.savez(graph, edges=np.transpose(BOARD.adjacency.nonzero()), **arrays)
-    options = "--recipe=auto --hidden=8 --layers=3 --epochs=20 --activation=tanh --runs=2 --json"
+    options = "--hidden=8 --layers=3 --epochs=20 --activation=tanh --runs=2 --json"
     assert main(["train", str(graph), f"--save={model}", *options.split()]) == 0
     printed = capsys.readouterr()
     summary = json.loads(printed.out)
     assert f"the recipe {summary['recipe_name']} won" in printed.err
-    assert summary["runs"][0]["val_score"] == max(entry["val_score"] for entry in summary["race"])
+    for run in summary["runs"]:
+        assert run["val_score"] == max(entry["val_score"] for entry in run["race"])
     checkpoint, dataset = train.load_checkpoint(model), datasets.load(graph)
     assert (checkpoint.run["recipe"], summary["recipe"]["activation"]) == (
         summary["recipe"],

@@ -56,8 +56,7 @@ def test_the_weights_and_filters_start_as_the_recipes_say():
     torch.testing.assert_close(lengths, torch.ones(2, 16), rtol=0.01, atol=0)
     assert len(stack.coeffs.sign().mT.reshape(-1, 2).unique(dim=0)) == 4
     stack = trained(normalised(3, hidden=16, epochs=0)).model.stack
-    torch.testing.assert_close(stack.coeffs.sum(1), torch.ones(3, 16))
-    assert stack.coeffs.min() >= 0 and len(stack.coeffs[:, 1].unique()) == 48
+    assert stack.coeffs.mT.reshape(48, 2).tolist() == [[0, 1]] * 48
     assert relaxation(delta=0.1).gain is None
 
 
@@ -105,7 +104,7 @@ def test_the_rates_change_in_place_and_outside_the_replayed_step(monkeypatch):
     seen = []
 
     def replay(step, device):
-        captured = step.__self__._optimizer.param_groups[0]["lr"]
+        captured = step.func.__self__._optimizer.param_groups[0]["lr"]
         return lambda: seen.append(float(captured))
 
     monkeypatch.setattr(loop, "replay", replay)
@@ -122,10 +121,20 @@ def test_the_first_step_has_the_size_of_the_warmed_up_rate():
 
 
 def test_averaging_covers_batch_norms_statistics():
-    run = Run(normalised(2, hidden=8, averaging=0.75, epochs=1), TASK, SPLIT, 0)
+    run = Run(
+        normalised(2, hidden=8, averaging=0.75, averaging_ramp=False, epochs=1), TASK, SPLIT, 0
+    )
     run.advance()
     average, latest = run._judged.stack, run.model.stack
     assert latest.running_mean.abs().min() > 0
     torch.testing.assert_close(average.running_mean, latest.running_mean / 4)
     torch.testing.assert_close(average.running_var, 0.75 + latest.running_var / 4)
     assert average.num_batches_tracked == 1
+
+
+def test_a_ramp_keeps_the_first_weights_out_of_the_average():
+    run = Run(normalised(2, hidden=8, epochs=1), TASK, SPLIT, 0)
+    run.advance()
+    torch.testing.assert_close(run._judged.state_dict(), run.model.state_dict())
+    shares = [run.schedule.newest_share(step) for step in (0, 4, 1000)]
+    assert shares == pytest.approx([1, 0.5, 0.02])

@@ -12,13 +12,14 @@ import torch
 from bifurdgl import datasets, train
 from bifurdgl.cli import main
 from bifurdgl.runtime import native
-from bifurdgl.train import demo, loop
+from bifurdgl.train import demo, journal, loop
 from bifurdgl.train.files import atomic_path
 from bifurdgl.train.recipe import diffusion
 from bifurdgl.train.splits import random_split
 
 DATASET = datasets.contextual_block_model(200, 600, 60, 3, words_per_node=6, signal=0.4)
-QUICK = ["--layers", "4", "--hidden", "16", "--epochs", "40", "--quiet", "--no-baselines"]
+QUICK = ["--recipe=diffusion", "--layers=4", "--hidden=16", "--epochs=40", "--quiet"]
+QUICK += ["--no-baselines"]
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def test_recipes_learn_repeatably_and_leave_the_random_state_alone(name):
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_the_default_recipe_is_one_flow_at_any_depth():
+def test_diffusion_is_one_flow_at_any_depth():
     task, split = train.Task.from_dataset(DATASET), train.choose_split(DATASET, "random", 0)
     outputs = []
     for layers in (64, 256):
@@ -229,12 +230,12 @@ def test_a_full_disk_spares_the_scores_and_the_other_file(capsys, files, tmp_pat
 
 
 def test_an_error_in_a_later_run_spares_the_earlier_ones(capsys, files, monkeypatch):
-    def run_once(recipe, task, split, seed, progress, run=train.run):
+    def run_once(recipe, task, split, seed, run=journal.Run):
         if seed:
             raise MemoryError
-        return run(recipe, task, split, seed, progress)
+        return run(recipe, task, split, seed)
 
-    monkeypatch.setattr(train, "run", run_once)
+    monkeypatch.setattr(journal, "Run", run_once)
     summary = train_json(capsys, *files, "--runs=3", status=1)
     assert (len(summary["runs"]), summary["interrupted"]) == (1, False)
 

@@ -26,7 +26,7 @@ from .tables import Record, Table, accuracy, add_a_run, cell_key, make_parser, m
 DATASETS = ("cora", "citeseer", "chameleon", "pubmed")
 RECIPES = {"ours": diffusion, "ginibre": ginibre, "relu": relu_gcn}
 TITLES = {
-    "ours": "our defaults",
+    "ours": "our diffusion",
     "ginibre": "the paper's initialisation",
     "relu": "ReLU GCN, He",
     "gcnii": "GCNII",

@@ -8,8 +8,8 @@ from typing import Any
 from .. import activations, datasets, train
 from ..nn.polygnn import INPUT_LAYERS
 from ..train.metrics import METRICS
+from ..train.scaling import SCALINGS
 from ..train.splits import SPLITS
-from ..train.task import SCALINGS
 from .outputs import output_path
 
 _SWITCH = {"action": argparse.BooleanOptionalAction}
@@ -18,7 +18,7 @@ _RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     "layers": {"type": int, "help": "number of graph layers"},
     "hidden": {"type": int, "help": "width of each layer"},
     "order": {"type": int, "help": "degree of the filter P(A)"},
-    "activation": {"choices": activations.NAMES, "help": "default: sin"},
+    "activation": {"choices": activations.NAMES, "help": "of each graph layer"},
     "delta": {"type": float, "help": "each layer starts with a gain of sqrt(1 + delta)"},
     "init": {"choices": ("identity", "orthogonal", "ginibre"), "help": "how weights are drawn"},
     "gain": {"type": float, "help": "start from this times an orthogonal matrix instead"},
@@ -39,7 +39,7 @@ _RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     "lr": {"type": float, "help": "learning rate; in diffusion and ginibre, outside the stack"},
     "stack_lr": {"type": float, "help": "learning rate of the stack's weights"},
     "filter_lr": {"type": float, "help": "learning rate of the filters"},
-    "warmup": {"type": int, "help": "epochs over which the learning rates rise"},
+    "warmup": {"type": int, "help": "steps over which the learning rates rise"},
     "cosine_decay": {**_SWITCH, "help": "let the learning rates fall to zero at the last epoch"},
     "weight_decay": {"type": float, "help": "on the first layer and the head"},
     "consistency": {"type": float, "help": "weight of a loss that steadies predictions"},
@@ -67,6 +67,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files: dict[str, Any] = {"type": output_path, "metavar": "FILE"}
     add("--save", **files, help="write the model with the best validation score")
     add("--predictions", **files, help="write its prediction for each node, as CSV")
+    add("--resume", action="store_true", help="go on with an interrupted run of this command")
+    add(
+        "--batch-nodes",
+        type=int,
+        metavar="N",
+        help="train on parts of about N nodes; 0 for the whole graph (default: it, if it fits)",
+    )
     add("--no-baselines", dest="baselines", action="store_false", help="skip the two baselines")
     add("--json", action="store_true", help="print one JSON object")
     add("--quiet", action="store_true", help="show no progress")
@@ -74,8 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--recipe",
         choices=["auto", *train.RECIPES],
-        default="diffusion",
-        help="auto races the next four on the validation nodes (default: %(default)s)",
+        default="auto",
+        help="auto races the others but ginibre on the validation nodes (default: %(default)s)",
     )
     group.add_argument(
         "--race-budget",

@@ -1,5 +1,7 @@
 """A node classifier around a PolyStack."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,7 +31,16 @@ class SparseFeatures:
         self.adjacency = adjacency_of(matrix)
 
 
-Features = Tensor | SparseFeatures
+class BlockFeatures(ABC):
+    """Features (N, F) that come a block of rows at a time, as they may not fit in memory."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def blocks(self, device: torch.device) -> Iterator[tuple[slice, "Features"]]: ...
+
+
+Features = Tensor | SparseFeatures | BlockFeatures
 
 
 def project(feat: Features, weight: Tensor, rate: float = 0.0) -> Tensor:
@@ -37,6 +48,11 @@ def project(feat: Features, weight: Tensor, rate: float = 0.0) -> Tensor:
     if isinstance(feat, Tensor) and feat.layout == torch.strided:
         check_tensor("feat", feat, (None, weight.shape[0]), device=weight.device)
         return dropout(feat, rate) @ weight
+    if isinstance(feat, BlockFeatures):
+        projected = weight.new_empty(feat.shape[0], weight.shape[1])
+        for rows, block in feat.blocks(weight.device):
+            projected[rows] = project(block, weight, rate)
+        return projected
     if not isinstance(feat, SparseFeatures):
         feat = SparseFeatures(feat)
     if feat.shape[1] != weight.shape[0]:

@@ -2,6 +2,7 @@
 
 from .checkpoint import Checkpoint, load_checkpoint
 from .loop import Result, fit
+from .parts import Part, Parts
 from .predictions import write_predictions
 from .racing import Race, race
 from .recipe import Recipe
@@ -12,6 +13,8 @@ from .task import Task
 __all__ = [
     "RECIPES",
     "Checkpoint",
+    "Part",
+    "Parts",
     "Race",
     "Recipe",
     "Result",

@@ -17,15 +17,13 @@ def constant_score(task: Task, split: Split) -> float:
     return metric.score(guess.expand(len(split.test), -1), task.labels[split.test])
 
 
-def warning(metric: str, score: float, baselines: dict[str, float]) -> str | None:
+def warning(metric: str, score: float, baselines: dict[str, float], has_raced: bool) -> str | None:
     """A sentence on the baselines that `score` does not beat, if there are any."""
     sign = METRICS[metric].sign
     unbeaten = [name for name, other in baselines.items() if sign * score <= sign * other]
     if len(unbeaten) > 1:
         return "The model beats neither baseline, so its predictions are of little use."
     if unbeaten == ["graphless"]:
-        return (
-            "The model is no better than one that ignores the graph. "
-            "Try another --recipe, or use that one with --recipe graphless."
-        )
+        advice = "The graph may not help here." if has_raced else "Try --recipe auto."
+        return f"The model is no better than one that ignores the graph. {advice}"
     return f"The model is no better than {TITLES['constant']}." if unbeaten else None

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import os
-import pickle
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,11 +15,14 @@ from torch import Tensor, nn
 from .. import datasets
 from ..checks import check_choice
 from ..datasets import Dataset
+from ..graph import adjacency_of
 from ..nn import PolyGNN
-from .files import atomic_path
+from .files import read_contents, write_contents
+from .inference import whole_graph_logits
 from .objectives import KINDS
 from .predictions import predicted_columns, write_table
-from .task import Scaling, with_features
+from .scaling import ScaledFeatures, Scaling
+from .task import with_features
 
 FORMAT = "bifurdgl.checkpoint"
 VERSION = 2
@@ -85,11 +86,11 @@ class Checkpoint:
         stored["labels"] = False
         try:
             dataset = datasets.load(source, **(stored | options))
-        except datasets.DatasetError as error:
-            if not columns or "features" in options or "--features" not in str(error):
+        except datasets.MissingColumnError as error:
+            if not columns or "features" in options:
                 raise
             needed = f"The model was trained on the columns {_listed(columns)}"
-            raise datasets.DatasetError(f"{error}. {needed}") from error
+            raise datasets.MissingColumnError(f"{error}. {needed}") from error
         if "features" in options and columns:
             given = list(dict.fromkeys(dataset.feature_names or ()))
             if len(given) != len(columns):
@@ -103,7 +104,6 @@ class Checkpoint:
                 return replace(dataset, feature_names=names)
         return dataset
 
-    @torch.no_grad()
     def logits(self, dataset: Dataset) -> Tensor:
         """The model's outputs (N, outputs). In a regression these are the predictions themselves.
 
@@ -113,8 +113,8 @@ class Checkpoint:
             dataset = with_features(replace(dataset, features=None))
         elif dataset.features is not None:
             dataset = replace(dataset, features=self._matched_features(dataset))
-        features = self.scaling.apply(dataset, next(self.model.parameters()).device)
-        return self.model.eval()(dataset.adjacency, features)
+        features = ScaledFeatures(dataset, self.scaling)
+        return whole_graph_logits(self.model, adjacency_of(dataset.adjacency), features)
 
     def _matched_features(self, dataset: Dataset) -> sparse.csr_matrix | np.ndarray:
         features: Any = dataset.features
@@ -129,7 +129,8 @@ class Checkpoint:
             means[order] = self.feature_means.numpy()
             features = features.toarray() if sparse.issparse(features) else features.copy()
             features[dataset.gaps] = means[dataset.gaps[1]]
-        return features[:, order]
+        is_in_order = np.array_equal(order, np.arange(features.shape[1]))
+        return features if is_in_order else features[:, order]
 
     def write_predictions(self, path: str | os.PathLike[str], dataset: Dataset) -> None:
         """Writes a CSV file with each node's name and prediction."""
@@ -144,18 +145,12 @@ class Checkpoint:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces `path` in one step, so that a failed write leaves the old file whole."""
         contents = {
-            "format": FORMAT,
-            "version": VERSION,
             "model": self.model_arguments,
             "state_dict": {name: value.cpu() for name, value in self.model.state_dict().items()},
             "scaling": vars(self.scaling),
             **{name: getattr(self, name) for name in _FIELDS[VERSION]},
         }
-        # Torch hides the cause of a failed write behind a message of its own.
-        buffer = io.BytesIO()
-        torch.save(contents, buffer)
-        with atomic_path(path) as scratch:
-            scratch.write_bytes(buffer.getbuffer())
+        write_contents(path, FORMAT, VERSION, **contents)
 
 
 def _positions(wanted: list[str], present: tuple[str, ...], source: str) -> np.ndarray:
@@ -189,17 +184,7 @@ def load_checkpoint(path: str | os.PathLike[str], device: torch.device | str = "
     Example:
         >>> model = train.load_checkpoint("model.pt").model
     """
-    with open(path, "rb") as file:
-        try:
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
-            raise ValueError(
-                f"{path}: expected a checkpoint, got a damaged or other file"
-            ) from error
-    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise ValueError(f"{path}: expected a checkpoint from `bifurdgl train`, got another file")
-    if (version := contents.get("version")) not in tuple(_FIELDS):
-        raise ValueError(f"{path}: expected format version 1 to {VERSION}, got {version}")
+    contents = read_contents(path, FORMAT, VERSION, "a checkpoint")
     try:
         with torch.random.fork_rng(devices=[]):
             model = PolyGNN(**contents["model"])

@@ -25,10 +25,7 @@ _SHARED = Recipe(
     field_scale=3.0,
     weight_decay=0.0,
     stack_weight_decay=0.0,
-    epochs=300,
-    patience=300,
     warmup=20,
-    cosine_decay=True,
     max_gradient_norm=1.0,
 )
 
@@ -56,21 +53,31 @@ def relaxation(layers: int = 64, **changes: Any) -> Recipe:
         dropout=min(0.1 * refinement**0.5, 0.4),
         lr=0.015,
         stack_scale=2 / 3,
+        epochs=300,
+        patience=300,
+        cosine_decay=True,
     )
     return recipe.changed(**changes)
 
 
-def normalised(layers: int = 6, **changes: Any) -> Recipe:
-    """A residual network with BatchNorm, in which every channel has its own filter."""
+def normalised(layers: int = 12, **changes: Any) -> Recipe:
+    """A leaky residual network with BatchNorm, in which every channel has its own filter.
+
+    The leak and the filters, which start at A, let the signal travel one hop in every layer.
+    """
     recipe = replace(
         _SHARED,
         layers=layers,
         activation="relu",
-        keep=1.0,
+        keep=0.5,
         step=1.0,
         feature_norm="batch",
-        filter_start="uniform",
         gain=1.0,
+        input_dropout=0.1,
         dropout=0.2,
+        averaging=0.98,
+        averaging_ramp=True,
+        epochs=400,
+        patience=400,
     )
     return recipe.changed(**changes)

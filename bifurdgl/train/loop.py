@@ -1,9 +1,9 @@
-"""Full-batch training with Adam and early stopping."""
+"""Training with Adam and early stopping, on the whole graph or on its parts."""
 
 from __future__ import annotations
 
 import copy
-import math
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,47 +12,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_int, check_number
 from ..datasets import Split
 from ..runtime.replay import replay
+from . import processes
+from .batches import Batch, PartBatches
+from .inference import whole_graph_logits
 from .metrics import METRICS, accuracy
 from .objectives import loss_against
+from .schedule import Schedule
 from .task import Task
 
 _CONSISTENCY_TEMPERATURE = 0.5
-_CONSISTENCY_RAMP_EPOCHS = 100
+_CONSISTENCY_RAMP_STEPS = 100
+_PROGRESS = ("epoch", "ending", "seconds", "history", "_least_loss", "_least_loss_epoch")
 
 # Called after each validation with the epoch and the best validation score so far.
 Progress = Callable[[int, float], None]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How long and how a model is trained. `Recipe` describes the fields."""
-
-    epochs: int
-    patience: int
-    consistency: float = 0.0
-    averaging: float = 0.0
-    warmup: int = 0
-    cosine_decay: bool = False
-    max_gradient_norm: float = 1.0
-    validate_every: int = 10
-
-    def __post_init__(self) -> None:
-        for name, least in {"epochs": 0, "patience": 1, "warmup": 0, "validate_every": 1}.items():
-            check_int(name, getattr(self, name), least)
-        check_number("consistency", self.consistency, 0)
-        check_number("averaging", self.averaging, 0, 1)
-        check_number("max_gradient_norm", self.max_gradient_norm, 0)
-
-    def rate_factor(self, epoch: int) -> float:
-        """What multiplies every learning rate after `epoch` finished epochs."""
-        if epoch < self.warmup:
-            return (epoch + 1) / self.warmup
-        if not self.cosine_decay:
-            return 1.0
-        return (1 + math.cos(math.pi * (epoch - self.warmup) / (self.epochs - self.warmup))) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,57 +92,88 @@ class Training:
         )
 
         # A replayed step sees these tensors change only because they are written in place.
-        self._rates: list[tuple[Tensor, float]] = []
+        self._peak_rates: list[float] = []
         if schedule.warmup or schedule.cosine_decay:
             for group in self._optimizer.param_groups:
-                self._rates.append((torch.zeros((), device=device), float(group["lr"])))
-                group["lr"] = self._rates[-1][0]
+                self._peak_rates.append(float(group["lr"]))
+                group["lr"] = torch.zeros((), device=device)
         self._consistency = schedule.consistency if task.kind == "classes" else 0.0
-        self._consistency_weight = torch.zeros((), device=device)
-        self._sharpened = torch.zeros(len(task.labels), task.num_classes, device=device)
+        self._consistency_weight, self._newest_share = torch.zeros(2, device=device)
+        rows = len(task.labels) if self._consistency else 0
+        self._sharpened = torch.zeros(rows, task.num_classes, device=device)
+
+        self._parts = None if task.parts is None else PartBatches(task, task.parts, split.train)
+        self._steps_per_epoch = 1 if self._parts is None else len(self._parts)
+        self._is_shared = self._parts is not None and processes.count() > 1
+        self._learner = nn.parallel.DistributedDataParallel(model) if self._is_shared else model
+        whole = Batch(task.graph, task.features, self._train)
+        self._step_on_whole = replay(functools.partial(self._step, whole), device)
 
         self._judged = copy.deepcopy(model) if schedule.averaging else model
         tensors = ([*each.parameters(), *each.buffers()] for each in (self._judged, model))
         self._averaged = list(zip(*tensors, strict=True)) if schedule.averaging else []
-        self._run_step = replay(self._step, device)
         self.epoch, self.ending = 0, "" if schedule.epochs else "epochs"
         self.best = self._validate()
         self._least_loss, self._least_loss_epoch = -self.best.rank[1], 0
+        self.history = [self.best.rank]  # the best rank after each validation
         self.seconds = time.perf_counter() - start
 
     @property
     def val_score(self) -> float:
         return METRICS[self.metric].sign * self.best.rank[0]
 
-    def _step(self) -> None:
+    def _train_epoch(self) -> None:
+        if self._parts is None:
+            self._set_rates(self.epoch)
+            self._step_on_whole()
+            return
+        first = self.epoch * self._steps_per_epoch
+        for step, (batch, random) in enumerate(self._parts.epoch(self.epoch), first):
+            self._set_rates(step)
+            with random.in_use():
+                self._step(batch)
+
+    def _set_rates(self, step: int) -> None:
+        self._newest_share.fill_(self.schedule.newest_share(step))
+        for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=False):
+            group["lr"].fill_(peak * self.schedule.rate_factor(step, self._steps_per_epoch))
+
+    def _step(self, batch: Batch) -> None:
         self._optimizer.zero_grad()
-        logits = self.model(self.task.graph, self.task.features)
-        loss = self._train_loss(logits.index_select(0, self._train))
+        logits = self._learner(batch.graph, batch.features)
+        loss = self._train_loss(logits.index_select(0, batch.trained), batch.targets)
         if self._consistency:
+            sharpened = self._sharpened[batch.own]
             # Softmax is far faster along a long axis than along a few classes.
-            distances = (logits.T.contiguous().softmax(0) - self._sharpened.T).square()
-            loss = loss + self._consistency_weight * (distances.sum() / len(logits))
-        loss.backward()
+            distances = (logits[: len(sharpened)].T.contiguous().softmax(0) - sharpened.T).square()
+            loss = loss + self._consistency_weight * (distances.sum() / len(self._sharpened))
+        (loss * batch.weight).backward()
         nn.utils.clip_grad_norm_(self._parameters, self.schedule.max_gradient_norm)
         self._optimizer.step()
         with torch.no_grad():
             for average, latest in self._averaged:
                 if latest.is_floating_point():
-                    average.lerp_(latest, 1 - self.schedule.averaging)
+                    average.lerp_(latest, self._newest_share.to(latest.dtype))
                 else:
                     average.copy_(latest)
 
     @torch.no_grad()
     def _validate(self) -> _Snapshot:
-        logits = self._judged.eval()(self.task.graph, self.task.features)
+        task = self.task
+        if self._is_shared and processes.rank():
+            logits = torch.empty(len(task.labels), task.num_classes, device=task.labels.device)
+        else:
+            logits = whole_graph_logits(self._judged, task.graph, task.features)
+        if self._is_shared:
+            processes.copy_from_first([logits, *self._judged.buffers()])
         self.model.train()
         if self._consistency:
             self._sharpened.copy_((logits / _CONSISTENCY_TEMPERATURE).softmax(1))
-            ramp = min(1, self.epoch / _CONSISTENCY_RAMP_EPOCHS)
+            ramp = min(1, self.epoch * self._steps_per_epoch / _CONSISTENCY_RAMP_STEPS)
             self._consistency_weight.fill_(self._consistency * ramp)
         metric, outputs = METRICS[self.metric], logits[self._val]
-        score = metric.score(outputs, self.task.labels[self._val])
-        rank = metric.sign * score, -float(self._val_loss(outputs))
+        score = metric.score(outputs, task.labels[self._val])
+        rank = metric.sign * score, -float(self._val_loss(outputs, slice(None)))
         state = {name: value.clone() for name, value in self._judged.state_dict().items()}
         return _Snapshot(rank, self.epoch, logits, state)
 
@@ -176,9 +182,7 @@ class Training:
         start, schedule = time.perf_counter(), self.schedule
         try:
             for _ in range(min(schedule.validate_every, schedule.epochs - self.epoch)):
-                for rate, peak in self._rates:
-                    rate.fill_(peak * schedule.rate_factor(self.epoch))
-                self._run_step()
+                self._train_epoch()
                 self.epoch += 1
             latest = self._validate()
         finally:
@@ -187,12 +191,33 @@ class Training:
             self.ending = "diverged"
             return
         self.best = max(self.best, latest, key=lambda snapshot: snapshot.rank)
+        self.history.append(self.best.rank)
         if -latest.rank[1] < self._least_loss:
             self._least_loss, self._least_loss_epoch = -latest.rank[1], self.epoch
         if self.epoch - max(self.best.epoch, self._least_loss_epoch) >= schedule.patience:
             self.ending = "patience"
         elif self.epoch == schedule.epochs:
             self.ending = "epochs"
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that training needs in order to go on from its latest validation."""
+        state = {name: getattr(self, name) for name in _PROGRESS}
+        state |= {"model": self.model.state_dict(), "judged": self._judged.state_dict()}
+        state |= {"optimizer": self._optimizer.state_dict()["state"]}
+        return copy.deepcopy(state) | {"best": self.best.state, "best_epoch": self.best.epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The outputs for every node are not stored, but worked out again."""
+        self._judged.load_state_dict(state["best"])
+        self.best = self._validate()._replace(rank=state["history"][-1], epoch=state["best_epoch"])
+        for name in _PROGRESS:
+            setattr(self, name, copy.copy(state[name]))
+        self.model.load_state_dict(state["model"])
+        self._judged.load_state_dict(state["judged"])
+        moments = copy.deepcopy(state["optimizer"])
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        if self._consistency:
+            self._validate()
 
     def finish(self, progress: Progress | None = None) -> Result:
         """Trains to the end, or until Ctrl-C, and leaves the model at its best."""
@@ -206,7 +231,7 @@ class Training:
         self.model.load_state_dict(self.best.state)
         self.model.eval().zero_grad()
         # The step refers to this object, and such a cycle would keep a CUDA graph's memory.
-        self._run_step = lambda: None
+        self._step_on_whole = lambda: None
         logits, is_regression = self.best.logits, self.task.kind == "regression"
         val, test = ((logits[n], self.task.labels[n]) for n in (self._val, self._test))
         return Result(
@@ -240,16 +265,17 @@ def fit(
 
     The best epoch is the one with the best validation score in the task's metric. Training stops
     when neither that score nor the validation loss has improved for `patience` epochs. Ctrl-C ends
-    the run early, with `ending == "interrupted"`.
+    the run early, with `ending == "interrupted"`. If the task has parts, they are shared among the
+    processes of `torch.distributed`, which must all make this call.
 
     Args:
         groups: the optimiser's parameter groups, each with its own "lr".
-        settings: any of `consistency`, `averaging`, `warmup`, `cosine_decay`, `max_gradient_norm`
-            and `validate_every`, as `Recipe` describes them.
+        settings: any of `consistency`, `averaging`, `averaging_ramp`, `warmup`, `cosine_decay`,
+            `max_gradient_norm` and `validate_every`, as `Recipe` describes them.
 
     Example:
         >>> groups = [{"params": list(model.parameters()), "lr": 0.01}]
         >>> result = train.fit(model, groups, task, split, epochs=300, patience=100, warmup=20)
     """
-    schedule = Schedule(epochs, patience, **settings)
+    schedule = Schedule(epochs=epochs, patience=patience, **settings)
     return Training(model, groups, task, split, schedule).finish(progress)

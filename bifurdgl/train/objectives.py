@@ -62,17 +62,22 @@ def mean_and_spread(targets: Tensor) -> tuple[Tensor, Tensor]:
     return mean.float(), torch.where(spread > 0, spread, 1).float()
 
 
-def loss_against(kind: str, truth: Tensor) -> Callable[[Tensor], Tensor]:
-    """The loss of outputs for the nodes of `truth`. It reads nothing on the host, so it replays."""
+def loss_against(kind: str, truth: Tensor) -> Callable[[Tensor, Tensor | slice], Tensor]:
+    """A function that takes the outputs for some rows of `truth` to their share of the mean loss.
+
+    It reads nothing on the host, so a CUDA graph can replay it.
+    """
     if kind == "classes":
-        return lambda outputs: cross_entropy(outputs, truth)
+        return lambda outputs, rows: (
+            cross_entropy(outputs, truth[rows], reduction="sum") / len(truth)
+        )
     weights, filled = truth.isfinite() / truth.isfinite().sum(), truth.nan_to_num()
     if kind == "multilabel":
-        return lambda outputs: binary_cross_entropy_with_logits(
-            outputs, filled, weights, reduction="sum"
+        return lambda outputs, rows: binary_cross_entropy_with_logits(
+            outputs, filled[rows], weights[rows], reduction="sum"
         )
-    spread = mean_and_spread(truth)[1]
-    return lambda outputs: (((outputs - filled) / spread * weights.sqrt()).square()).sum()
+    scales = weights.sqrt() / mean_and_spread(truth)[1]
+    return lambda outputs, rows: ((outputs - filled[rows]) * scales[rows]).square().sum()
 
 
 def constant_guess(kind: str, truth: Tensor, outputs: int) -> Tensor:

@@ -9,16 +9,22 @@ from typing import Any
 
 from ..checks import check_number
 from ..datasets import Split
+from .cost import START_UP, epoch_cost
 from .loop import Progress, Result
 from .recipe import Recipe
-from .runs import RECIPES, Run, recipe_for
+from .runs import RECIPES, Run, Start, recipe_for
 from .task import Task
 
-# The cheapest comes first: it sets the score to beat and the first budget, and it wins a tie.
-CANDIDATES = ("shallow", "normalised", "relaxation", "diffusion")
-# A deep recipe races at this depth, where it shows its kind of gain at a fraction of its cost.
-_TRIAL_LAYERS = 8
-_DEEPEST_WITHOUT_TRIAL = 16
+# Of two that may catch up, the earlier trains first, and the earlier one wins a tie.
+CANDIDATES = ("shallow", "diffusion", "relaxation", "normalised")
+# A deep recipe races at a depth that shows its kind of gain, at a fraction of its cost.
+_TRIAL_LAYERS = {"diffusion": 8, "relaxation": 16}
+# Before this many validations a run's curve says little, so the runs share the time equally.
+_OPENING = 5
+# Any recipe may pause on a plateau, so spare budget takes each this far through its epochs.
+_FAIR_SHARE = 1 / 5
+# The costs are estimates, so the race plans for less than its budget.
+_CAUTION = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,18 +56,24 @@ def race(
     progress: Progress | None = None,
     *,
     budget: float = 3.0,
+    graphless: bool = True,
+    start: Start = Run,
     **changes: Any,
 ) -> Race:
-    """Trains the recipes `shallow`, `normalised`, `relaxation` and `diffusion` in turns.
+    """Trains the recipes `shallow`, `diffusion`, `relaxation` and `normalised` in turns.
 
-    Whichever has the best validation score leads, and trains on. When it has finished, the others
-    take turns to overtake it, and the weakest drop out one by one. They stop once the race has
-    taken `budget` times the leader's own time. A deep recipe races with 8 layers, and is trained
-    again at its full depth if it wins. Only a finite `budget` lets the clock affect the outcome.
+    Whichever has the best validation score leads, and is trained to its end. The others go on
+    while they improve fast enough to catch up, and while the race costs less than `budget` times
+    the leader's own run. Costs are counted in operations, so a seed always gives the same winner.
+    A deep recipe races with fewer layers, and is trained again at its full depth if it wins.
 
     Args:
         task_for: gives the task for a recipe's `scaling`.
         progress: is given the epochs of all runs together, and the leader's validation score.
+        budget: if it is infinite, every recipe is trained to its end.
+        graphless: whether the winner must also beat the recipe `graphless`. It need not if
+            `changes` has `layers` or `order`, as these ask for a graph network.
+        start: makes a run from a recipe, a task, a split and a seed.
         changes: fields of `Recipe`, which bind every candidate.
 
     Example:
@@ -71,56 +83,50 @@ def race(
     """
     if budget != math.inf:
         check_number("budget", budget, 1)
-    runs: list[Run] = []
     names: dict[Run, str] = {}
-    full_depth = {name: RECIPES[name](**changes).layers for name in CANDIDATES}
 
-    def enter(name: str, layers: int) -> Run:
+    def enter(name: str, **depth: int) -> Run:
         task = task_for(RECIPES[name](**changes).scaling)
-        recipe = recipe_for(RECIPES[name], task, split, **(changes | {"layers": layers}))
-        run = Run(recipe, task, split, seed)
+        run = start(recipe_for(RECIPES[name], task, split, **(depth | changes)), task, split, seed)
         names[run] = name
-        runs.append(run)
         return run
 
     def advance(run: Run) -> None:
-        if not run.ending:
-            run.advance()
+        run.advance()
         if progress is not None:
-            progress(sum(each.epoch for each in runs), max(runs, key=_rank).val_score)
+            progress(sum(each.epoch for each in names), max(names, key=_rank).val_score)
+
+    def completed(run: Run) -> Run:
+        while not run.ending:
+            advance(run)
+        return run
 
     try:
-        for name, layers in full_depth.items():
-            needs_trial = layers > _DEEPEST_WITHOUT_TRIAL and "layers" not in changes
-            advance(enter(name, _TRIAL_LAYERS if needs_trial else layers))
-        while not runs[0].ending:
-            advance(runs[0])
-        while True:
-            leader = max(runs, key=_rank)
-            deepening = full_depth[names[leader]] / leader.recipe.layers
-            if (run := _next_turn(leader, runs, budget, deepening)) is None:
-                break
+        for name in CANDIDATES:
+            enter(name, **({"layers": _TRIAL_LAYERS[name]} if name in _TRIAL_LAYERS else {}))
+        while (run := _next_turn(list(names), budget)) is not None:
             advance(run)
-        if deepening > 1:
-            run = enter(names[leader], full_depth[names[leader]])
-            while not run.ending:
-                advance(run)
+        if graphless and not changes.keys() & {"layers", "order"}:
+            completed(enter("graphless"))
+        best, second, *_ = sorted(names, key=_rank, reverse=True)
+        if names[best] in _TRIAL_LAYERS and "layers" not in changes:
+            deep = completed(enter(names[best]))
+            best = deep if _rank(deep) >= _rank(second) else best
     except KeyboardInterrupt:
-        if not runs:
+        if not names:
             raise
-        max(runs, key=_rank).ending = "interrupted"
-    # On a tie the first is taken. A trial stands if the same recipe does worse at its full depth.
-    best = next((run for run in runs if run.ending == "interrupted"), max(runs, key=_rank))
+        best = max(names, key=_rank)
+        best.ending = "interrupted"
     entries = [
         {
-            "recipe": names[run],
+            "recipe": name,
             "layers": run.recipe.layers,
             "epochs": run.epoch,
             "val_score": run.val_score,
             "seconds": run.seconds,
             "ending": run.ending or "dropped",
         }
-        for run in runs
+        for run, name in names.items()
     ]
     return Race(names[best], best.recipe, best.task, best.finish(), entries)
 
@@ -129,19 +135,26 @@ def _rank(run: Run) -> tuple[bool, tuple[float, float]]:
     return run.ending != "diverged", run.best.rank
 
 
-def _next_turn(leader: Run, runs: list[Run], budget: float, deepening: float) -> Run | None:
-    """The run that trains next, or None if the race is over."""
-    if not leader.ending:
-        return leader
-    # Part of an epoch's time does not grow with depth, so the square root is a cautious estimate.
-    own_seconds = leader.seconds * (1 + math.sqrt(deepening) if deepening > 1 else 1)
-    allowed = (budget - 1) * own_seconds
-    spent = sum(run.seconds for run in runs if run is not leader)
-    rivals = sorted((run for run in runs if not run.ending), key=_rank, reverse=True)
-    if spent >= allowed or not rivals:
-        return None
-    # The field narrows as the time runs out, and those still in it get equal time.
-    field = rivals[: math.ceil((len(runs) - 1) * (1 - spent / allowed))]
-    run = min(field, key=lambda run: run.seconds)
-    turn_seconds = run.seconds * run.schedule.validate_every / run.epoch
-    return run if spent + turn_seconds <= allowed else None
+def _hope(run: Run) -> float:
+    """The score that a run reaches if it gains again what it gained in its latter half."""
+    scores = [score for score, _ in run.history]
+    return 2 * scores[-1] - scores[(len(scores) - 1) // 2]
+
+
+def _next_turn(runs: list[Run], budget: float) -> Run | None:
+    """The run that trains next, or None if the race is over.
+
+    It depends only on where the runs stand, so a race that is resumed takes the same course.
+    """
+    leader = max(runs, key=_rank)
+    costs = {run: epoch_cost(run.recipe, run.task) for run in runs}
+    at_least = min(leader.recipe.epochs, leader.best.epoch + leader.recipe.patience)
+    own = START_UP + costs[leader] * max(leader.epoch, 0 if leader.ending else at_least)
+    spent = {run: costs[run] * run.epoch for run in runs if run is not leader}
+    left = _CAUTION * (budget - 1) * own - sum(spent.values()) if budget != math.inf else budget
+    rivals = [run for run in spent if costs[run] * run.recipe.validate_every <= left]
+    opening = sorted((run for run in rivals if len(run.history) <= _OPENING), key=spent.__getitem__)
+    rising = [run for run in rivals if _hope(run) >= leader.best.rank[0] or left == math.inf]
+    young = [run for run in rivals if run.epoch < _FAIR_SHARE * run.recipe.epochs]
+    queue = [*opening, *rising, *sorted(young, key=_hope, reverse=True), leader]
+    return next((run for run in queue if not run.ending), None)

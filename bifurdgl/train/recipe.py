@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..checks import check_choice, check_int, check_number
-from .loop import Schedule
+from .memory import needs_checkpoints
+from .schedule import Schedule
 from .task import Task
 
-FILTER_STARTS = ("share", "angle", "uniform")
+FILTER_STARTS = ("share", "angle")
 # The fields that PolyGNN takes under the same name.
 _MODEL_FIELDS = """order activation input_layer input_bias share_filter learn_filter bias skip norm
 signal_scale dropout input_dropout head_dropout keep step channel_filter feature_norm field"""
-# Past this, backward recomputes the activations instead of keeping them.
-_MAX_SAVED_BYTES = 3 * 2**30
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Schedule):
     """Every setting of a run. The defaults are the paper's shallow classifier, Poly(A)-pl.
 
     The fields that are not listed below are arguments of `bifurdgl.nn.PolyGNN`.
 
     Attributes:
         filter_start: with "share", every filter starts at (1 − s) + s · A, for s =
-            `neighbour_share`. With "uniform" each filter draws its own s from 0 to 1, and with
-            "angle" it starts at cos a + sin a · A for a random angle a.
+            `neighbour_share`. With "angle", each starts at cos a + sin a · A for a random angle a.
         unit_radius: the filters start and learn as polynomials of A divided by its largest
             eigenvalue. This suits `norm="none"`. The trained model holds them as polynomials of A.
         gain: the weights start as this multiple of an orthogonal matrix. If it is None,
@@ -43,7 +41,9 @@ class Recipe:
             the last validation.
         averaging: if not 0, what is validated and kept is a moving average of the weights and
             buffers, with this decay.
-        warmup: the learning rates rise in a straight line over this many epochs.
+        averaging_ramp: whether the decay starts at 0, so that the first weights are soon forgotten.
+        warmup: the learning rates rise in a straight line over this many steps. An epoch is one
+            step on the whole graph, or one on each of its parts.
         cosine_decay: whether they then fall along a cosine, to zero at `epochs`.
         patience: a run stops after this many epochs without a better validation score or loss.
 
@@ -74,10 +74,6 @@ class Recipe:
     filter_lr: float | None = 1e-2
     weight_decay: float = 5e-4
     stack_weight_decay: float = 5e-4
-    consistency: float = 0.0
-    averaging: float = 0.0
-    epochs: int = 1000
-    patience: int = 100
     keep: float = 0.0
     step: float = 1.0
     period: int | None = None
@@ -92,10 +88,6 @@ class Recipe:
     stack_scale: float = 1.0
     filter_scale: float = 1.0
     field_scale: float = 1.0
-    warmup: int = 0
-    cosine_decay: bool = False
-    max_gradient_norm: float = 1.0
-    validate_every: int = 10
 
     def __post_init__(self) -> None:
         for name, least in {"layers": 1, "hidden": 1, "order": 0}.items():
@@ -108,11 +100,7 @@ class Recipe:
         if self.period is not None:
             check_int("period", self.period, 1)
         check_choice("filter_start", self.filter_start, FILTER_STARTS)
-        self.schedule  # noqa: B018 (making it checks its fields)
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
+        super().__post_init__()
 
     def changed(self, **changes: Any) -> Recipe:
         """A copy with `changes`. Giving `delta` or `init` hands the weights to `critical_`."""
@@ -122,7 +110,7 @@ class Recipe:
     def model_arguments(self, task: Task) -> dict[str, Any]:
         """The arguments of PolyGNN."""
         share = self.neighbour_share if self.order else 0.0
-        saved_bytes = 2 * 4 * self.layers * len(task.labels) * self.hidden
+        nodes = len(task.labels) if task.parts is None else task.parts.most_nodes
         stacked = self.layers - (self.input_layer == "conv")
         return {
             "in_feats": task.features.shape[1],
@@ -130,7 +118,7 @@ class Recipe:
             "num_classes": task.num_classes,
             "num_layers": self.layers,
             "period": None if self.period is None else min(self.period, stacked),
-            "checkpoint": saved_bytes > _MAX_SAVED_BYTES,
+            "checkpoint": needs_checkpoints(nodes, self.layers, self.hidden),
             "coeffs": [1 - share, share, *[0.0] * self.order][: self.order + 1],
             **{name: getattr(self, name) for name in _MODEL_FIELDS.split()},
         }
@@ -175,7 +163,7 @@ def relu_gcn(layers: int = 64, *, he: bool = True, **changes: Any) -> Recipe:
 
 
 def diffusion(layers: int = 64, *, labels_per_feature: float = 1.0, **changes: Any) -> Recipe:
-    """The default: a stack that starts as a critical heat flow, and learns to depart from it.
+    """A stack that starts as a critical heat flow, and learns to depart from it.
 
     Whatever adds up over the layers (diffusion time, gain, the optimiser's steps) is divided among
     them, so that depth refines one flow instead of lengthening it. Regularisation eases where

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,9 +18,11 @@ from ..nn import PolyGNN
 from ..nn.poly import PolyModule
 from ..optim import parameter_groups
 from ..spectrum import dominant_mode
+from . import processes
 from .general_recipes import normalised, relaxation
 from .loop import Progress, Result, Training
 from .objectives import mean_and_spread
+from .randomness import RandomState
 from .recipe import Recipe, diffusion, ginibre, graphless, shallow
 from .task import Task
 
@@ -45,7 +47,14 @@ def recipe_for(make: Callable[..., Recipe], task: Task, split: Split, **changes:
         changes["labels_per_feature"] = len(split.train) / task.features.shape[1]
     if task.kind != "classes":
         changes.setdefault("consistency", 0.0)
-    return make(**changes)
+    recipe = make(**changes)
+    if task.parts is None:
+        return recipe
+    # An epoch on parts has many steps, each of which tells less than one on the whole graph.
+    shortening = math.sqrt(math.ceil(len(task.parts) / processes.count()))
+    counts = {"epochs", "patience", "validate_every"} - changes.keys()
+    shorter: Any = {name: math.ceil(getattr(recipe, name) / shortening) for name in counts}
+    return replace(recipe, **shorter)
 
 
 def run(
@@ -66,37 +75,42 @@ class Run(Training):
 
     def __init__(self, recipe: Recipe, task: Task, split: Split, seed: int) -> None:
         start, device = time.perf_counter(), task.labels.device
-        self.recipe, self._gpus = recipe, [device] if device.type == "cuda" else []
-        devices = [torch.device("cpu"), *self._gpus]
-        self._states = [torch.Generator(each).manual_seed(seed).get_state() for each in devices]
-        with self._own_random_state():
-            model = PolyGNN(**recipe.model_arguments(task)).to(device)
-            _initialise(model, recipe, task)
+        self.recipe, self._random = recipe, RandomState(seed, device)
+        self.after_validation: Callable[[Run], None] = lambda _: None
+        self._result: Result | None = None
+        with self._random.in_use():
+            # With parts, the whole graph may be too large for the device.
+            model = PolyGNN(**recipe.model_arguments(task))
+            _initialise(model.to(device if task.parts is None else "cpu"), recipe, task)
+            model.to(device)
             self._units = None
             if task.kind == "regression":
                 self._units = _Units(model.head, *mean_and_spread(task.labels[split.train]))
-            super().__init__(model, _parameter_groups(model, recipe), task, split, recipe.schedule)
+            super().__init__(model, _parameter_groups(model, recipe), task, split, recipe)
         self.seconds = time.perf_counter() - start
 
-    @contextlib.contextmanager
-    def _own_random_state(self) -> Iterator[None]:
-        with torch.random.fork_rng(devices=self._gpus):
-            torch.set_rng_state(self._states[0])
-            for gpu in self._gpus:
-                torch.cuda.set_rng_state(self._states[1], gpu)
-            yield
-            self._states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
-
     def advance(self) -> None:
-        with self._own_random_state():
+        with self._random.in_use():
             super().advance()
+        self.after_validation(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"random": list(self._random.states)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._random.states = list(state["random"])
 
     def finish(self, progress: Progress | None = None) -> Result:
-        result = super().finish(progress)
-        if self._units is not None:
-            self._units.fold_into_head()
-        _fold_in_radius(self.model)
-        return result
+        if self._result is None:
+            self._result = super().finish(progress)
+            if self._units is not None:
+                self._units.fold_into_head()
+            _fold_in_radius(self.model)
+        return self._result
+
+
+Start = Callable[[Recipe, Task, Split, int], Run]
 
 
 class _Units:
@@ -144,15 +158,12 @@ def _fold_in_radius(model: nn.Module) -> None:
 @torch.no_grad()
 def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
     layers = _filtered_layers(model)
-    if recipe.filter_start != "share" and recipe.order:
+    if recipe.filter_start == "angle" and recipe.order:
         for layer in layers:
             # The terms of a filter lie along the last axis, or before an axis of channels.
             terms = layer.coeffs.movedim(-2 if layer.channel_filter else -1, 0)
-            draw = torch.rand(terms.shape[1:])
-            if recipe.filter_start == "angle":
-                terms[0], terms[1] = (2 * math.pi * draw).cos(), (2 * math.pi * draw).sin()
-            else:
-                terms[0], terms[1] = 1 - draw, draw
+            angles = 2 * math.pi * torch.rand(terms.shape[1:])
+            terms[0], terms[1] = angles.cos(), angles.sin()
     if recipe.unit_radius and recipe.order:
         radius = abs(dominant_mode(task.graph, norm=recipe.norm, tol=0.01).value) or 1.0
         for layer in layers:

@@ -11,6 +11,7 @@ from ..datasets import Dataset
 
 _SIGNALS = 32
 _STEPS = (2, 8, 32)
+STRUCTURAL_FEATURES = 4 + _SIGNALS * len(_STEPS)
 
 
 def structural_features(dataset: Dataset) -> np.ndarray:

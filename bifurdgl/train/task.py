@@ -4,64 +4,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import torch
-from scipy import sparse
 
 from ..checks import check_choice
 from ..datasets import Dataset, Split
-from ..graph import Adjacency
-from ..nn.polygnn import SparseFeatures
+from ..graph import Adjacency, adjacency_of
+from ..nn.polygnn import Features
 from ..ops.normalize import prepare
 from .metrics import METRICS
 from .objectives import KINDS, check_classes, targets_of
+from .parts import Parts
+from .scaling import ScaledFeatures, Scaling
 from .structure import structural_features
-
-SCALINGS = ("auto", "rows", "columns", "standard", "none")
-# Sparse features with more columns are taken for word counts, which standardising would make dense.
-_MANY_COLUMNS = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Scaling:
-    """How features are scaled: "rows" to length 1, "none", or else as (x - shift) * scale."""
-
-    kind: str
-    shift: torch.Tensor | None = None
-    scale: torch.Tensor | None = None
-
-    @classmethod
-    def fit(cls, dataset: Dataset, kind: str) -> Scaling:
-        """With "auto", sparse features are taken for word counts, and dense ones for measures."""
-        features = _features(dataset)
-        if kind not in SCALINGS:
-            raise ValueError(f"scaling: expected one of {SCALINGS}, got {kind!r}")
-        if kind == "auto":
-            kind = "rows" if sparse.issparse(features) else "columns"
-        if kind == "standard" and sparse.issparse(features) and features.shape[1] > _MANY_COLUMNS:
-            kind = "rows"
-        if kind in ("rows", "none"):
-            return cls(kind)
-        spread, mean = torch.std_mean(_dense(features).double(), dim=0, correction=0)
-        scale = torch.where(spread > 0, spread, 1).reciprocal()
-        if kind == "columns":
-            scale /= features.shape[1] ** 0.5  # Rows then have length 1 on average.
-        return cls(kind, mean, scale)
-
-    def apply(self, dataset: Dataset, device: torch.device) -> torch.Tensor | SparseFeatures:
-        features = _features(dataset)
-        if self.shift is not None and self.scale is not None:
-            return ((_dense(features) - self.shift) * self.scale).float().to(device)
-        if self.kind == "rows":
-            wide: Any = features.astype(np.float64)
-            squares = wide.power(2) if sparse.issparse(wide) else wide**2
-            lengths = np.sqrt(np.asarray(squares.sum(axis=1)).reshape(-1))
-            features = (sparse.diags(1 / np.where(lengths > 0, lengths, 1)) @ wide).astype("f")
-        if sparse.issparse(features):
-            return SparseFeatures(features)
-        return _dense(features).to(device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +28,8 @@ class Task:
         num_classes: the number of outputs that a model needs.
         kind: "classes", "multilabel" or "regression".
         metric: what scores and selects a model; None leaves the choice to `metric_for`.
+        parts: if given, training takes one step on each part in turn. The features then stay in
+            the data set, and are scaled and moved to the device a part at a time.
 
     Example:
         >>> task = train.Task.from_dataset(dataset, scaling="standard", metric="f1")
@@ -80,12 +37,13 @@ class Task:
     """
 
     graph: Adjacency
-    features: torch.Tensor | SparseFeatures
+    features: Features
     labels: torch.Tensor
     num_classes: int
     scaling: Scaling
     kind: str = "classes"
     metric: str | None = None
+    parts: Parts | None = None
 
     @classmethod
     def from_dataset(
@@ -94,8 +52,12 @@ class Task:
         scaling: str = "auto",
         device: torch.device | str = "cpu",
         metric: str | None = None,
+        batch_nodes: int | None = None,
     ) -> Task:
-        """A data set without features gets them from the structure of its graph."""
+        """A data set without features gets them from the structure of its graph.
+
+        With `batch_nodes`, the graph is cut into `Parts` of about that many nodes.
+        """
         kind, targets, names = targets_of(dataset)
         if metric is not None:
             check_choice(f"metric, for {kind},", metric, KINDS[kind])
@@ -104,15 +66,20 @@ class Task:
         dataset = with_features(dataset)
         fitted, device = Scaling.fit(dataset, scaling), torch.device(device)
         labels = torch.as_tensor(targets, device=device)
-        features = fitted.apply(dataset, device)
-        graph = prepare(dataset.adjacency, device=device)
-        return cls(graph, features, labels, len(names), fitted, kind, metric)
+        parts = None if batch_nodes is None else Parts(dataset, batch_nodes)
+        features = _scaled(dataset, fitted, device, lazily=parts is not None)
+        if parts is None:
+            graph = prepare(dataset.adjacency, device=device)
+        else:
+            graph = adjacency_of(dataset.adjacency)  # Validation needs no transpose.
+        return cls(graph, features, labels, len(names), fitted, kind, metric, parts)
 
     def rescaled(self, dataset: Dataset, scaling: str) -> Task:
         """This task with `dataset`'s features scaled in another way. The graph is shared."""
         dataset = with_features(dataset)
         fitted = Scaling.fit(dataset, scaling)
-        return replace(self, features=fitted.apply(dataset, self.labels.device), scaling=fitted)
+        features = _scaled(dataset, fitted, self.labels.device, lazily=self.parts is not None)
+        return replace(self, features=features, scaling=fitted)
 
     def metric_for(self, *splits: Split) -> str:
         """The task's `metric`, or else the usual one that these splits allow.
@@ -137,13 +104,6 @@ def with_features(dataset: Dataset) -> Dataset:
     return replace(dataset, features=structural_features(dataset))
 
 
-def _features(dataset: Dataset) -> sparse.csr_matrix | np.ndarray:
-    if dataset.features is None:
-        raise ValueError(
-            f"{dataset.name}: expected features, got none; give a node table (--nodes)"
-        )
-    return dataset.features
-
-
-def _dense(features: sparse.csr_matrix | np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(features if isinstance(features, np.ndarray) else features.toarray())
+def _scaled(dataset: Dataset, scaling: Scaling, device: torch.device, lazily: bool) -> Features:
+    features = ScaledFeatures(dataset, scaling)
+    return features if lazily else features.rows(slice(None), device)

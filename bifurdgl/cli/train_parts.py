@@ -1,0 +1,59 @@
+"""Whether `bifurdgl train` trains on parts of the graph, and how large they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .. import datasets, train
+from ..train import memory, processes
+from ..train.scaling import scaled_numbers
+from ..train.structure import STRUCTURAL_FEATURES
+
+# Larger parts would leave an epoch with few steps, and smaller ones would cut more edges.
+_USUAL_NODES, _FEWEST_NODES = 25_000, 1_000
+
+
+def choose_batch_nodes(
+    dataset: datasets.Dataset,
+    recipes: Sequence[train.Recipe],
+    device: torch.device,
+    say: Callable[[str], None],
+) -> int | None:
+    """None if one process can train every one of `recipes` on the whole graph."""
+    nodes, edges, features = dataset.num_nodes, dataset.num_edges, dataset.features
+    numbers = nodes * STRUCTURAL_FEATURES if features is None else scaled_numbers(features)
+
+    def needed(share: float) -> int:
+        sizes = int(share * nodes), int(share * edges), int(share * numbers)
+        return max(memory.training_bytes(*sizes, each.layers, each.hidden) for each in recipes)
+
+    free = memory.free_bytes(device)
+    if processes.count() > 1:
+        say(f"{processes.count()} processes share the training, so it runs on parts")
+    elif needed(1) > free:
+        say(
+            f"a step on the whole graph needs about {needed(1) / 1e9:.3g} GB and {free / 1e9:.3g} "
+            "GB are free, so training runs on parts; --batch-nodes sets their size"
+        )
+    else:
+        return None
+    sharers = processes.on_this_machine() if device.type == "cpu" else 1
+    batch_nodes = min(_USUAL_NODES, math.ceil(nodes / max(2, processes.count())))
+    while batch_nodes >= 2 * _FEWEST_NODES and needed(2 * batch_nodes / nodes) * sharers > free:
+        batch_nodes //= 2
+    return batch_nodes
+
+
+def check_validation_fits(
+    dataset: datasets.Dataset, recipes: Sequence[train.Recipe], device: torch.device
+) -> None:
+    width = max(recipe.hidden for recipe in recipes)
+    needed = memory.inference_bytes(dataset.num_nodes, dataset.num_edges, width)
+    if needed > (free := max(map(memory.free_bytes, {device, torch.device("cpu")}))):
+        raise MemoryError(
+            f"--hidden: validating on the whole graph at width {width} needs about "
+            f"{needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free; choose a smaller width"
+        )

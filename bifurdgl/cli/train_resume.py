@@ -1,0 +1,57 @@
+"""The file that lets `bifurdgl train --resume` go on, and the checks that it is this command's."""
+
+from __future__ import annotations
+
+import argparse
+import zlib
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .. import datasets
+from ..train import processes
+from ..train.journal import Journal
+from .outputs import check_outputs
+
+# These may change between the two commands. The files are compared by their contents.
+_FREE = {"run", "resume", "json", "quiet", "save", "predictions", "graph", "nodes", "data_dir"}
+
+
+def open_journal(arguments: argparse.Namespace) -> Journal:
+    if arguments.save is None:
+        if arguments.resume:
+            raise ValueError("--resume: expected the --save of the interrupted run, got none")
+        return Journal(None, False)
+    path = arguments.save.with_name(f"{arguments.save.name}.resume")
+    if processes.rank() == 0:
+        check_outputs(
+            argparse.Namespace(**vars(arguments) | {"resume": path}), "predictions", "resume"
+        )
+    journal = Journal(path, arguments.resume)
+    options = {name: value for name, value in vars(arguments).items() if name not in _FREE}
+    settings = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+    expect(journal, settings | {"the number of processes": processes.count()})
+    return journal
+
+
+def expect(journal: Journal, settings: dict[str, Any]) -> None:
+    """Notes `settings`, or refuses them if the interrupted run had others."""
+    for name, value in settings.items():
+        if (earlier := journal.notes.setdefault(name, value)) != value:
+            raise ValueError(
+                f"--resume: expected {name} to be {earlier}, as in the interrupted run, got {value}"
+            )
+
+
+def checksum(dataset: datasets.Dataset) -> str:
+    splits = (nodes for stored in dataset.splits.values() for nodes in stored[0])
+    total = 0
+    for each in (dataset.adjacency, dataset.features, dataset.labels, dataset.targets, *splits):
+        stored: Any = each
+        for array in (
+            (stored.indptr, stored.indices, stored.data) if sparse.issparse(each) else [each]
+        ):
+            if array is not None:
+                total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return f"{total:08x}"

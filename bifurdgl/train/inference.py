@@ -1,0 +1,27 @@
+"""A model's exact outputs for the whole graph."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from ..graph import Adjacency
+from ..nn.polygnn import Features, PolyGNN
+from . import memory
+from .scaling import ScaledFeatures
+
+
+@torch.no_grad()
+def whole_graph_logits(model: nn.Module, graph: Adjacency, features: Features) -> Tensor:
+    """A PolyGNN reads `ScaledFeatures` in blocks, and moves to the CPU if a GPU is too small."""
+    device = next(model.parameters()).device
+    if isinstance(features, ScaledFeatures):
+        if not isinstance(model, PolyGNN):
+            features = features.rows(slice(None), device)
+        elif device.type == "cuda":
+            needed = memory.inference_bytes(graph.num_dst, graph.num_edges, model.head.in_features)
+            if needed > memory.free_bytes(device):
+                model = copy.deepcopy(model).cpu()
+    return model.eval()(graph, features).to(device)
