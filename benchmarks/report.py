@@ -20,6 +20,18 @@ _RATIO_COLUMNS = (
     "Both with TF32",
     "Share of limit",
 )
+# How a plot spells the parts of a cell's name. A tilde joins the words of one phrase.
+_WORDS = {
+    r"^stack ": "The~paper's~layer ",
+    r"^relaxation": "The~general~layer relaxation",
+    r"^residual_(batch|layer)": r"The~general~layer \1-norm~residual",
+    r"\bd=(\d+)": r"width~\1",
+    r"\bK=(\d+)": r"order~\1",
+    r"\bL=(\d+)": r"\1~layers",
+    r"\btrain\b": "training",
+    r"\binfer\b": "inference",
+    r"\b(threads|dropout)=": r"\1~",
+}
 
 Record = dict[str, Any]
 
@@ -175,40 +187,40 @@ def markdown(results: Record) -> str:
     return "\n".join(lines)
 
 
+def _phrases(cell: Record) -> list[str]:
+    text = cell["name"]
+    for pattern, words in _WORDS.items():
+        text = re.sub(pattern, words, text)
+    return [phrase.replace("~", " ") for phrase in text.split()]
+
+
+def _draw_bars(axes: Any, cells: list[Record]) -> None:
+    """The words that all cells share make the title, and the others label the bars."""
+    phrases, rows = list(map(_phrases, cells)), range(len(cells))
+    shared = [each for each in phrases[0] if all(each in other for other in phrases)]
+    labels = [", ".join(each for each in row if each not in shared) for row in phrases]
+    axes.bar_label(axes.barh(rows, list(map(speedup, cells))), fmt="%.1f×", padding=3)
+    axes.set_yticks(rows, labels, parse_math=False)
+    axes.set_ylim(len(cells) - 0.5, -0.5)
+    axes.set_title(", ".join(shared), loc="left", weight="bold", size=10, parse_math=False)
+    axes.axvline(1, color="black", linewidth=1, linestyle="--")
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def plot(results: Record, path: Path) -> None:
-    """Each contender's median and quartiles as a speed-up, beside peak memory where measured."""
+    """A bar for each cell, which shows how many times as fast as its fastest rival we are."""
     from matplotlib.figure import Figure
 
-    cells = results["cells"]
-    names = list(dict.fromkeys(name for cell in cells for name in _timed(cell)))
-    weighed = any(map(_memory_row, cells))
-    figure = Figure((11 if weighed else 9, 2.2 + 0.3 * len(cells)), layout="constrained")
-    panels = figure.subplots(1, 1 + weighed, sharey=True, squeeze=False)[0]
-    for index, name in enumerate(names):
-        style: dict[str, Any] = {"color": f"C{index % 10}", "marker": "osD^vP*X<>"[index % 10]}
-        style |= {"markersize": 7 if name.startswith("bifurdgl") else 4, "linestyle": ""}
-        panels[0].plot([], [], label=name, **style)
-        for row, cell in enumerate(cells):
-            if (record := _timed(cell).get(name)) is None:
-                continue
-            if rivals := _medians(cell, "rival").values():
-                high, mid, low = min(rivals) / np.percentile(record["seconds"], (25, 50, 75))
-                panels[0].errorbar(mid, row, xerr=[[mid - low], [high - mid]], **style)
-            if record.get("peak_bytes"):
-                panels[1].plot(record["peak_bytes"] / 1e6, row, **style)
-    panels[0].axvline(1, color="grey", linewidth=1)
-    panels[0].set_yticks(range(len(cells)), [cell["name"] for cell in cells], parse_math=False)
-    panels[0].set_ylim(len(cells) - 0.5, -0.5)
-    labels = [("speed, relative to the fastest rival", 2), ("peak memory, MB", 10)]
-    for panel, (label, base) in zip(panels, labels, strict=False):
-        panel.set_xscale("log", base=base)
-        panel.xaxis.set_major_formatter(lambda value, _: _number(value))
-        panel.set_xlabel(label)
-        panel.grid(alpha=0.3)
-    panels[0].tick_params("x", labelsize=8)
-    if names:
-        figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    figure.suptitle(_machine(results), fontsize=7, wrap=True, parse_math=False)
+    groups: dict[tuple[bool, str], list[Record]] = {}
+    for cell in filter(speedup, results["cells"]):
+        groups.setdefault((cell["cell"]["kind"] == "stack", cell["cell"]["mode"]), []).append(cell)
+    heights = list(map(len, groups.values())) or [1]
+    figure = Figure((9, 0.6 + 0.4 * len(heights) + 0.26 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, cells in zip(panels, groups.values(), strict=False):
+        _draw_bars(axes, cells)
+    panels[-1].set_xlabel("Speed-up over the fastest rival (dashed)")
     figure.savefig(path, dpi=130)
 
 

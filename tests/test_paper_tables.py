@@ -36,6 +36,8 @@ def test_table1_chooses_on_validation_and_resumes(options, tmp_path):
     assert cell["trials"][:2] == before["trials"]
     assert cell["chosen"] == np.argmax([trial["val_accuracy"] for trial in cell["trials"]])
     assert f"{tables.accuracy(cell['runs'])} (3, 2) | 89.8" in (tmp_path / "table.md").read_text()
+    worst, best = sorted(100 * run["test_accuracy"] for run in cell["runs"])
+    assert f"| {worst:.1f} to {best:.1f} | 89.8" in (tmp_path / "table.md").read_text()
     with pytest.raises(SystemExit, match="change --out"):
         table1.main([*options, "--epochs=20"])
 

@@ -55,8 +55,9 @@ def test_the_weights_and_filters_start_as_the_recipes_say():
     lengths = (stack.coeffs * torch.tensor([[1], [radius]])).norm(dim=1)
     torch.testing.assert_close(lengths, torch.ones(2, 16), rtol=0.01, atol=0)
     assert len(stack.coeffs.sign().mT.reshape(-1, 2).unique(dim=0)) == 4
-    stack = trained(normalised(3, hidden=16, epochs=0)).model.stack
-    assert stack.coeffs.mT.reshape(48, 2).tolist() == [[0, 1]] * 48
+    stack = trained(normalised(3, hidden=16, epochs=0, mean_degree=90)).model.stack
+    torch.testing.assert_close(stack.coeffs.sum(1), torch.ones(3, 16))
+    assert stack.coeffs.min() >= 0 and len(stack.coeffs[:, 1].unique()) == 48
     assert relaxation(delta=0.1).gain is None
 
 
@@ -137,4 +138,10 @@ def test_a_ramp_keeps_the_first_weights_out_of_the_average():
     run.advance()
     torch.testing.assert_close(run._judged.state_dict(), run.model.state_dict())
     shares = [run.schedule.newest_share(step) for step in (0, 4, 1000)]
-    assert shares == pytest.approx([1, 0.5, 0.02])
+    assert shares == pytest.approx([1, 0.5, 0.01])
+
+
+def test_the_normalised_recipe_is_shallower_on_a_dense_graph():
+    dense = train.Task.from_dataset(datasets.contextual_block_model(180, 6000, 9, 3))
+    assert [train.recipe_for(normalised, task, SPLIT).layers for task in (TASK, dense)] == [16, 6]
+    assert train.recipe_for(normalised, dense, SPLIT, layers=3).layers == 3

@@ -54,7 +54,7 @@ def command(monkeypatch, capsys):
 
 
 def without_times(text):
-    return json.loads(text, object_hook=lambda record: record | {"seconds": 0})
+    return json.loads(text, object_hook=lambda record: record | {"seconds": 0, "epoch_seconds": 0})
 
 
 @pytest.mark.parametrize(

@@ -205,15 +205,18 @@ class Search:
 
 
 def render(data: Record) -> str:
-    rows = []
+    rows, extremes = [], []
     for name, figures in PAPER.items():
-        row = [name]
+        row, extreme = [name], [name]
         for model, figure in zip(MODELS, figures, strict=True):
             cell = data["cells"].get(cell_key(name, model), {})
             runs = cell.get("runs")
             ours = f"{accuracy(runs)} ({cell['searched']}, {len(runs)})" if runs else "not run"
             row += [ours, f"{figure:.1f}"]
+            scores = [100 * run["test_accuracy"] for run in runs or ()]
+            extreme += [f"{min(scores):.1f} to {max(scores):.1f}" if runs else ours, row[-1]]
         rows.append(row)
+        extremes.append(extreme)
     caption = (
         "Test accuracy in %, mean ± standard deviation, with (trials, runs). A configuration is "
         "chosen by validation accuracy on one random 60/20/20 split, and each run draws a new one."
@@ -225,7 +228,8 @@ def render(data: Record) -> str:
             "below the median. Stopped trials are counted."
         )
     header = ["data set", *(title for model in MODELS for title in (model, "paper"))]
-    return markdown(header, rows, caption, data)
+    ranges = markdown(header, extremes, "The worst and the best single split.", data)
+    return f"{markdown(header, rows, caption, data)}\n\n{ranges}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,7 +20,7 @@ from . import train_options, train_outputs, train_parts, train_resume
 from .outputs import check_outputs
 from .train_summary import SCORES, Record, run_lines, summarize
 
-_RUN_FIELDS = (*SCORES, "best_epoch", "epochs", "seconds", "ending")
+_RUN_FIELDS = (*SCORES, "best_epoch", "epochs", "seconds", "epoch_seconds", "ending")
 # The default metric is one that suits the splits of this many runs.
 _SPLITS_CHECKED = 20
 

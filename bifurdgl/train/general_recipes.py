@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..checks import check_int
+from ..checks import check_int, check_number
 from .recipe import Recipe
 
+_DENSE_DEGREE = 32
 _SHARED = Recipe(
     hidden=32,
     order=1,
@@ -25,7 +26,10 @@ _SHARED = Recipe(
     field_scale=3.0,
     weight_decay=0.0,
     stack_weight_decay=0.0,
+    epochs=300,
+    patience=300,
     warmup=20,
+    cosine_decay=True,
     max_gradient_norm=1.0,
 )
 
@@ -53,31 +57,21 @@ def relaxation(layers: int = 64, **changes: Any) -> Recipe:
         dropout=min(0.1 * refinement**0.5, 0.4),
         lr=0.015,
         stack_scale=2 / 3,
-        epochs=300,
-        patience=300,
-        cosine_decay=True,
     )
     return recipe.changed(**changes)
 
 
-def normalised(layers: int = 12, **changes: Any) -> Recipe:
-    """A leaky residual network with BatchNorm, in which every channel has its own filter.
+def normalised(layers: int | None = None, *, mean_degree: float = 0, **changes: Any) -> Recipe:
+    """A residual network with BatchNorm, in which every channel has its own filter.
 
-    The leak and the filters, which start at A, let the signal travel one hop in every layer.
+    On a dense graph a few hops reach most nodes, and more would only blur them. On a sparse one
+    the signal has far to go, so the network is deeper, and each layer hands most of it on.
     """
-    recipe = replace(
-        _SHARED,
-        layers=layers,
-        activation="relu",
-        keep=0.5,
-        step=1.0,
-        feature_norm="batch",
-        gain=1.0,
-        input_dropout=0.1,
-        dropout=0.2,
-        averaging=0.98,
-        averaging_ramp=True,
-        epochs=400,
-        patience=400,
-    )
-    return recipe.changed(**changes)
+    recipe = replace(_SHARED, activation="relu", feature_norm="batch", gain=1.0)
+    if check_number("mean_degree", mean_degree, 0) >= _DENSE_DEGREE:
+        recipe = replace(recipe, layers=6, keep=1.0, filter_start="uniform", dropout=0.2)
+    else:
+        recipe = replace(recipe, layers=16, keep=0.4, input_dropout=0.1, dropout=0.15)
+        recipe = replace(recipe, epochs=600, patience=600, cosine_decay=False)
+        recipe = replace(recipe, averaging=0.99, averaging_ramp=True)
+    return recipe.changed(**changes, **({} if layers is None else {"layers": layers}))

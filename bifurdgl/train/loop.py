@@ -24,7 +24,7 @@ from .task import Task
 
 _CONSISTENCY_TEMPERATURE = 0.5
 _CONSISTENCY_RAMP_STEPS = 100
-_PROGRESS = ("epoch", "ending", "seconds", "history", "_least_loss", "_least_loss_epoch")
+_PROGRESS = "epoch ending seconds history _step_seconds _least_loss _least_loss_epoch"
 
 # Called after each validation with the epoch and the best validation score so far.
 Progress = Callable[[int, float], None]
@@ -39,6 +39,7 @@ class Result:
         logits: its outputs (N, outputs). In a regression these are the predictions themselves.
         metric: the name of what `val_score` and `test_score` measure.
         val_accuracy, test_accuracy: from 0 to 1, whatever the metric; None in a regression.
+        seconds, epoch_seconds: the whole run's time, and an epoch's without validation.
         ending: why training stopped: "epochs", "patience", "diverged" or "interrupted".
 
     Example:
@@ -58,6 +59,7 @@ class Result:
     metric: str
     val_score: float
     test_score: float
+    epoch_seconds: float | None
 
 
 class _Snapshot(NamedTuple):
@@ -116,7 +118,7 @@ class Training:
         self.best = self._validate()
         self._least_loss, self._least_loss_epoch = -self.best.rank[1], 0
         self.history = [self.best.rank]  # the best rank after each validation
-        self.seconds = time.perf_counter() - start
+        self.seconds, self._step_seconds = time.perf_counter() - start, 0.0
 
     @property
     def val_score(self) -> float:
@@ -184,6 +186,8 @@ class Training:
             for _ in range(min(schedule.validate_every, schedule.epochs - self.epoch)):
                 self._train_epoch()
                 self.epoch += 1
+            self._newest_share.item()  # waits for a GPU
+            self._step_seconds += time.perf_counter() - start
             latest = self._validate()
         finally:
             self.seconds += time.perf_counter() - start
@@ -201,7 +205,7 @@ class Training:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that training needs in order to go on from its latest validation."""
-        state = {name: getattr(self, name) for name in _PROGRESS}
+        state = {name: getattr(self, name) for name in _PROGRESS.split()}
         state |= {"model": self.model.state_dict(), "judged": self._judged.state_dict()}
         state |= {"optimizer": self._optimizer.state_dict()["state"]}
         return copy.deepcopy(state) | {"best": self.best.state, "best_epoch": self.best.epoch}
@@ -210,7 +214,7 @@ class Training:
         """The outputs for every node are not stored, but worked out again."""
         self._judged.load_state_dict(state["best"])
         self.best = self._validate()._replace(rank=state["history"][-1], epoch=state["best_epoch"])
-        for name in _PROGRESS:
+        for name in _PROGRESS.split():
             setattr(self, name, copy.copy(state[name]))
         self.model.load_state_dict(state["model"])
         self._judged.load_state_dict(state["judged"])
@@ -247,6 +251,7 @@ class Training:
             metric=self.metric,
             val_score=self.val_score,
             test_score=METRICS[self.metric].score(*test),
+            epoch_seconds=self._step_seconds / self.epoch if self.epoch else None,
         )
 
 

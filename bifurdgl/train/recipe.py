@@ -10,7 +10,7 @@ from .memory import needs_checkpoints
 from .schedule import Schedule
 from .task import Task
 
-FILTER_STARTS = ("share", "angle")
+FILTER_STARTS = ("share", "angle", "uniform")
 # The fields that PolyGNN takes under the same name.
 _MODEL_FIELDS = """order activation input_layer input_bias share_filter learn_filter bias skip norm
 signal_scale dropout input_dropout head_dropout keep step channel_filter feature_norm field"""
@@ -24,7 +24,8 @@ class Recipe(Schedule):
 
     Attributes:
         filter_start: with "share", every filter starts at (1 − s) + s · A, for s =
-            `neighbour_share`. With "angle", each starts at cos a + sin a · A for a random angle a.
+            `neighbour_share`. With "uniform" each filter draws its own s from 0 to 1, and with
+            "angle" it starts at cos a + sin a · A for a random angle a.
         unit_radius: the filters start and learn as polynomials of A divided by its largest
             eigenvalue. This suits `norm="none"`. The trained model holds them as polynomials of A.
         gain: the weights start as this multiple of an orthogonal matrix. If it is None,

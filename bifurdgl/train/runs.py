@@ -45,6 +45,8 @@ def recipe_for(make: Callable[..., Recipe], task: Task, split: Split, **changes:
     """
     if make is diffusion:
         changes["labels_per_feature"] = len(split.train) / task.features.shape[1]
+    if make is normalised:
+        changes["mean_degree"] = task.graph.num_edges / len(task.labels)
     if task.kind != "classes":
         changes.setdefault("consistency", 0.0)
     recipe = make(**changes)
@@ -158,12 +160,15 @@ def _fold_in_radius(model: nn.Module) -> None:
 @torch.no_grad()
 def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
     layers = _filtered_layers(model)
-    if recipe.filter_start == "angle" and recipe.order:
+    if recipe.filter_start != "share" and recipe.order:
         for layer in layers:
             # The terms of a filter lie along the last axis, or before an axis of channels.
             terms = layer.coeffs.movedim(-2 if layer.channel_filter else -1, 0)
-            angles = 2 * math.pi * torch.rand(terms.shape[1:])
-            terms[0], terms[1] = angles.cos(), angles.sin()
+            draw = torch.rand(terms.shape[1:])
+            if recipe.filter_start == "angle":
+                terms[0], terms[1] = (2 * math.pi * draw).cos(), (2 * math.pi * draw).sin()
+            else:
+                terms[0], terms[1] = 1 - draw, draw
     if recipe.unit_radius and recipe.order:
         radius = abs(dominant_mode(task.graph, norm=recipe.norm, tol=0.01).value) or 1.0
         for layer in layers:
