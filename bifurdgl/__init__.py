@@ -9,7 +9,7 @@ from .runtime.replay import replay
 from .runtime.workspace import release_workspaces
 from .spectrum import dominant_mode, laplacian_lambda_max
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Adjacency",

@@ -23,6 +23,13 @@ MODULES = {
         )
         for first in ("conv", "linear", "relu")
     },
+    "PolyStack-general": (
+        "PolyStack",
+        {"feats": 4, "num_layers": 4, "keep": 0.5, "step": 0.5, "period": 2, "bias": True}
+        | {"channel_filter": True, "feature_norm": "layer"},
+    ),
+    "SAGEConv": ("SAGEConv", {"in_feats": 4, "out_feats": 3, "aggregator_type": "mean"}),
+    "GINConv": ("GINConv", {"learn_eps": True}),
     "GraphConv": ("GraphConv", {"in_feats": 4, "out_feats": 3}),
     "SGConv": ("SGConv", {"in_feats": 4, "out_feats": 3, "k": 2}),
     "TAGConv": ("TAGConv", {"in_feats": 4, "out_feats": 3}),
@@ -36,7 +43,12 @@ RECIPES = {
     "diffusion": ["--scaling", "columns"],
     "ginibre": ["--scaling", "rows", "--direction", "stored"],
     "shallow": [],
+    "relaxation": [],
+    "normalised": ["--features", "d,a,b"],
 }
+# A regression, which is interrupted after 10 epochs and so leaves a file for --resume.
+RESUMED = "train edges.csv --nodes nodes.csv --label-column a --features b,c --recipe relaxation "
+RESUMED += "--layers 3 --hidden 4 --epochs 30 --no-baselines --json --quiet --save amounts.pt"
 ANALYZE = ["analyze", "edges.csv", "--coeffs", "0.2", "-0.9", "0.3", "--json"]
 
 

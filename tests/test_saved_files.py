@@ -7,13 +7,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from saved_modules import ANALYZE, MODULES, RECIPES, depth_table, output
+from saved_modules import ANALYZE, MODULES, RECIPES, RESUMED, depth_table, output
 
 from bifurdgl import datasets, nn, train
 from bifurdgl.cli import main
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("fixtures/*/expected.pt")]
-each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+def each_saved(argument, names, path):
+    """Runs a test on each of `names` that each release has a file for."""
+    cases = [(folder, name) for folder in sorted(RELEASES) for name in names]
+    cases = [(folder, name) for folder, name in cases if (folder / path.format(name)).exists()]
+    ids = [f"{folder.name}-{name}" for folder, name in cases]
+    return pytest.mark.parametrize(("expected", argument), cases, ids=ids, indirect=["expected"])
+
+
+each_recipe = each_saved("recipe", RECIPES, "{}.pt")
 
 
 @pytest.fixture(params=sorted(RELEASES), ids=lambda folder: folder.name)
@@ -32,11 +42,13 @@ def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 
 
-def test_the_first_release_has_its_files():
-    assert "0.1.0" in [folder.name for folder in RELEASES]
+def test_each_format_version_has_its_files():
+    paths = [folder / "shallow.pt" for folder in RELEASES]
+    versions = {torch.load(path, weights_only=True)["version"] for path in paths}
+    assert versions == set(range(1, train.checkpoint.VERSION + 1))
 
 
-@pytest.mark.parametrize("name", MODULES)
+@each_saved("name", MODULES, "state_dicts/{}.pt")
 def test_a_state_dict_loads_and_gives_its_output(expected, name):
     kind, arguments = MODULES[name]
     module = getattr(nn, kind)(**arguments)
@@ -71,6 +83,22 @@ def test_training_still_writes_the_recorded_fields_and_split(expected, recipe, t
     for now, then in zip(read_rows(tmp_path / "new.csv"), read_rows(f"{recipe}.csv"), strict=True):
         assert now.keys() >= then.keys()
         assert all(now[key] == then[key] for key in ("node", "label", "split"))
+
+
+@each_saved("name", ["amounts"], "{}.pt.resume")
+def test_a_regression_predicts_and_resumes_as_recorded(expected, name, tmp_path, capsys):
+    def amounts(path):
+        return [float(row["prediction"]) for row in read_rows(path)]
+
+    shutil.copy(f"{name}.pt.resume", tmp_path)
+    out = f"--predictions={tmp_path}/new.csv"
+    for command in (
+        ["predict", f"{name}.pt", "edges.csv", "--nodes=nodes.csv", out],
+        [*RESUMED.split(), f"--save={tmp_path}/{name}.pt", "--resume", out],
+    ):
+        assert main(command) == 0
+        assert amounts(tmp_path / "new.csv") == pytest.approx(amounts(f"{name}.csv"), abs=1e-3)
+    assert "going on from" in capsys.readouterr().err
 
 
 def test_the_analysis_is_the_recorded_one(expected, capsys):

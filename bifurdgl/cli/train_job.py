@@ -123,7 +123,7 @@ class Job:
             name, recipe, result, entries = race.winner, race.recipe, race.result, race.entries
         else:
             recipe = train.recipe_for(train.RECIPES[name], self.task, split, **self.changes)
-            result = self._run(f"seed {self.seed}", recipe, split)
+            recipe, result = self._run(f"seed {self.seed}", recipe, split)
         scores = {"seed": self.seed, **{field: getattr(result, field) for field in _RUN_FIELDS}}
         record = scores | {"recipe_name": name, "recipe": asdict(recipe), "race": entries}
         self.runs.append(record)
@@ -141,10 +141,12 @@ class Job:
         if self.arguments.baselines:
             record["baselines"] = self._baselines(split)
 
-    def _run(self, title: str, recipe: train.Recipe, split: datasets.Split) -> train.Result:
-        task = self._task_for(recipe.scaling)
-        with progress_bar(title, recipe.epochs, self.quiet) as progress:
-            return self.journal.start(recipe, task, split, self.seed).finish(progress)
+    def _run(
+        self, title: str, recipe: train.Recipe, split: datasets.Split
+    ) -> tuple[train.Recipe, train.Result]:
+        run = self.journal.start(recipe, self._task_for(recipe.scaling), split, self.seed)
+        with progress_bar(title, run.recipe.epochs, self.quiet) as progress:
+            return run.recipe, run.finish(progress)
 
     def _race(self, split: datasets.Split) -> train.Race:
         options: dict[str, Any] = {"budget": self.arguments.race_budget}
@@ -162,7 +164,7 @@ class Job:
         if self._has_features and self.arguments.recipe != "graphless":
             recipe = train.recipe_for(train.RECIPES["graphless"], self.task, split)
             epochs = min(recipe.epochs, self.changes.get("epochs", math.inf))
-            result = self._run("baseline", replace(recipe, epochs=epochs), split)
+            _, result = self._run("baseline", replace(recipe, epochs=epochs), split)
             if result.ending == "interrupted":
                 raise KeyboardInterrupt
             scores["graphless"] = result.test_score

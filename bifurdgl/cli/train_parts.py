@@ -28,7 +28,9 @@ def choose_batch_nodes(
 
     def needed(share: float) -> int:
         sizes = int(share * nodes), int(share * edges), int(share * numbers)
-        return max(memory.training_bytes(*sizes, each.layers, each.hidden) for each in recipes)
+        each = [memory.training_bytes(*sizes, recipe.layers, recipe.hidden) for recipe in recipes]
+        # On a CPU the runs of a race share their buffers, but each CUDA graph keeps its own.
+        return sum(each) if device.type == "cuda" else max(each)
 
     free = memory.free_bytes(device)
     if processes.count() > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,8 @@ class Journal:
     def __init__(self, path: Path | None, resume: bool) -> None:
         self.path, self.error, self.is_on_disk = path, "", False
         self.notes: dict[str, Any] = {}
-        self._states: dict[str, dict[str, Any]] = {}
-        self._runs: dict[str, Run] = {}
+        self._states: dict[int, dict[str, Any]] = {}
+        self._runs: dict[tuple[Recipe, int], Run] = {}
         self._written_at, self._has_news = time.monotonic(), False
         if path is not None and resume and processes.from_first(path.exists):
             contents = processes.from_first(
@@ -39,16 +40,20 @@ class Journal:
 
     def start(self, recipe: Recipe, task: Task, split: Split, seed: int) -> Run:
         """The same recipe and seed give the same run again, until `settle` is called."""
-        if (key := f"{seed} {recipe}") not in self._runs:
-            self._runs[key] = run = Run(recipe, task, split, seed)
-            if key in self._states:
-                run.load_state_dict(self._states[key])
+        if (recipe, seed) not in self._runs:
+            # A command starts its runs in one order, and each goes on with its own settings.
+            state = self._states.get(number := len(self._runs))
+            run = Run(recipe if state is None else Recipe(**state["recipe"]), task, split, seed)
+            if state is not None:
+                run.load_state_dict(state)
             if self.path is not None and processes.rank() == 0:
-                run.after_validation = lambda run: self._note(key, run)
-        return self._runs[key]
+                run.after_validation = lambda run: self._note(number, run)
+            self._runs[recipe, seed] = run
+        return self._runs[recipe, seed]
 
-    def _note(self, key: str, run: Run) -> None:
-        self._states[key], self._has_news = run.state_dict(), True
+    def _note(self, number: int, run: Run) -> None:
+        self._states[number] = run.state_dict() | {"recipe": asdict(run.recipe)}
+        self._has_news = True
         if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
             self.write()
 

@@ -54,11 +54,13 @@ def write_table(path: str | os.PathLike[str], dataset: Dataset, columns: Columns
     with atomic_path(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["node", *columns])
-        writer.writerows(zip(map(_cell, dataset.node_names), *columns.values(), strict=True))
+        names = dataset.node_names.tolist()
+        names = names if dataset.node_names.dtype.kind in "iu" else map(_cell, names)
+        writer.writerows(zip(names, *columns.values(), strict=True))
 
 
 def _classes(names: list[Any], numbers: np.ndarray) -> Iterable[str]:
-    return np.array([*map(_cell, names), ""])[numbers]  # -1 takes the last
+    return np.array([*map(_cell, names), ""], object)[numbers]  # -1 takes the last
 
 
 def _lists(names: list[Any], chosen: np.ndarray) -> Iterable[str]:
@@ -73,7 +75,7 @@ def _amounts(title: str, values: np.ndarray) -> Columns:
 
 
 def _shares(values: Tensor) -> Iterable[str]:
-    return (f"{value:.4f}" for value in values.tolist())
+    return map("{:.4f}".format, values.tolist())
 
 
 def _cell(value: object) -> str:

@@ -42,6 +42,6 @@ def choose_split(dataset: Dataset, kind: str, seed: int) -> Split:
     sizes = [len(nodes) for nodes in split]
     if 0 in sizes:
         raise ValueError(f"split: expected labelled nodes in train, val and test, got {sizes}")
-    if shared := sum(sizes) - len(np.unique(np.concatenate(split))):
+    if shared := sum(sizes) - np.count_nonzero(np.bincount(np.concatenate(split))):
         raise ValueError(f"split: expected disjoint train, val and test, got {shared} repeats")
     return split
