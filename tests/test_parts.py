@@ -16,7 +16,7 @@ import bifurdgl
 from bifurdgl import datasets, train
 from bifurdgl.cli import main
 from bifurdgl.graph import adjacency_of
-from bifurdgl.nn import PolyGNN, SAGEConv
+from bifurdgl.nn import GraphConv, PolyGNN, SAGEConv
 from bifurdgl.runtime import workspace
 from bifurdgl.train import loop, memory, scaling
 from bifurdgl.train.runs import Run
@@ -140,6 +140,8 @@ def test_an_epoch_of_many_steps_shortens_the_defaults_alone():
     task = train.Task.from_dataset(BOARD, batch_nodes=64)
     recipe = train.recipe_for(train.RECIPES["relaxation"], task, SPLIT, patience=7)
     assert (recipe.epochs, recipe.validate_every, recipe.patience) == (150, 5, 7)
+    in_one_part = SPLIT._replace(train=task.parts.own_nodes[1])
+    assert train.recipe_for(train.RECIPES["relaxation"], task, in_one_part).epochs == 300
 
 
 @pytest.fixture
@@ -210,3 +212,10 @@ def test_inference_borrows_no_more_memory_for_more_layers(monkeypatch):
             model = PolyGNN(10, 32, 2, layers, input_layer="linear", keep=0.5, field=True)
             loop.whole_graph_logits(model, adjacency_of(board.adjacency), features)
     assert 0 < sum(sizes[64]) < 1.5 * sum(sizes[4])
+
+
+def test_a_node_whose_in_edges_are_cut_still_counts_as_reached():
+    ring = torch.stack([torch.arange(20), torch.arange(1, 21) % 20])
+    graph, nodes, _ = pickle.loads(pickle.dumps(train.Parts(ring, 5)[0]))
+    assert len(graph.edges().dst.unique()) < len(nodes)
+    assert GraphConv(1, 1)(graph, torch.ones(len(nodes), 1)).isfinite().all()

@@ -1,8 +1,10 @@
 """`--recipe auto`."""
 
 import functools
+import gc
 import json
 import math
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -130,6 +132,21 @@ def test_a_recipe_that_diverges_cannot_win(scripted):
         "normalised": lambda *_: 0.6,
     }
     assert scripted(curves).winner == "normalised"
+
+
+def test_the_losers_are_freed_without_a_collection():
+    def start(*arguments):
+        runs.append(weakref.ref(run := racing.Run(*arguments)))
+        return run
+
+    runs = []
+    train.race(task_for, SPLIT, 0, **SMALL)  # Torch's first imports keep their callers' frames.
+    gc.disable()
+    try:
+        train.race(task_for, SPLIT, 0, start=start, **SMALL)
+        assert [run() for run in runs] == [None] * 4
+    finally:
+        gc.enable()
 
 
 def test_an_interrupt_keeps_the_leader():

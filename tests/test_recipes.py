@@ -105,7 +105,7 @@ def test_the_rates_change_in_place_and_outside_the_replayed_step(monkeypatch):
     seen = []
 
     def replay(step, device):
-        captured = step.func.__self__._optimizer.param_groups[0]["lr"]
+        captured = step.args[0]._optimizer.param_groups[0]["lr"]
         return lambda: seen.append(float(captured))
 
     monkeypatch.setattr(loop, "replay", replay)

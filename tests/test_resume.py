@@ -95,16 +95,27 @@ def test_only_the_same_command_resumes(command):
     assert "a file of its own" in command(f"{options} --predictions=model.pt.resume", status=1).err
 
 
-def test_a_model_that_could_not_be_written_is_not_trained_again(command, monkeypatch):
+def test_a_model_that_could_not_be_written_is_written_on_resuming(command, monkeypatch):
     def full(self, path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    options = "--recipe=shallow --epochs=20 --save=model.pt"
+    options = "--recipe=shallow --epochs=20 --save=model.pt --no-baselines --runs=3"
     with monkeypatch.context() as patch:
         patch.setattr(train.Checkpoint, "save", full)
         command(options, status=1)
-    command(f"{options} --resume")
-    assert command.steps == 0 and train.load_checkpoint("model.pt").run["epochs"] == 20
+    runs = json.loads(command(f"{options} --resume").out)["runs"]
+    assert command.steps == 40  # The first run is written from its state.
+    assert train.load_checkpoint("model.pt").run["val_score"] == max(r["val_score"] for r in runs)
+
+
+def test_an_interrupt_spares_a_finished_model_and_a_fresh_start_spares_the_state(command):
+    options = "--recipe=shallow --epochs=30 --save=model.pt --no-baselines --runs=2"
+    first, second = json.loads(command(options, interrupt_at=55).out)["runs"]
+    assert second["val_score"] > first["val_score"]
+    assert train.load_checkpoint("model.pt").run["seed"] == 0
+    state = Path("model.pt.resume").read_bytes()
+    assert "state is now model.pt.resume.old" in command(options).err
+    assert Path("model.pt.resume.old").read_bytes() == state
 
 
 @contextlib.contextmanager

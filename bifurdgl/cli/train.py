@@ -32,13 +32,15 @@ def run(arguments: argparse.Namespace) -> int:
             is_finished = _train(job)
             job.close_journal(is_finished)
             _report(job, is_finished)
+        if is_finished and processes.rank() > 0:
+            return 0  # or torchrun would stop the first process while it writes
     return 130 if job.interrupted else int(bool(job.errors or job.outputs.errors))
 
 
 def _train(job: Job) -> bool:
     """Whether every run came to its end. A scheduler's SIGTERM acts as Ctrl-C does."""
     try:
-        with _on_terminate(signal.default_int_handler):
+        with _on_terminate(_interrupt_once):
             job.add_runs()
     except KeyboardInterrupt:
         job.interrupted = True
@@ -69,6 +71,12 @@ def _report(job: Job, is_finished: bool) -> None:
     process = f", process {processes.rank()}" * (processes.count() > 1)
     for message in messages if processes.rank() == 0 or not is_finished else ():
         print(f"bifurdgl train{process}: {message}", file=sys.stderr, flush=True)
+
+
+def _interrupt_once(*_: Any) -> None:
+    """A scheduler and torchrun may each send one, and the second would cut the writing short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

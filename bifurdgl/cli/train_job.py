@@ -57,6 +57,8 @@ class Job:
                 "going on from" if self.journal.is_on_disk else "starting afresh, as there is no"
             )
             self.say(f"{found} {self.journal.path}")
+        elif (kept := self.journal.set_aside()) is not None:
+            self.say(f"starting afresh without --resume; the interrupted run's state is now {kept}")
 
     def _check_options(self) -> None:
         arguments = self.arguments
@@ -112,7 +114,8 @@ class Job:
         for seed in self.seeds[len(self.runs) :]:
             self.seed = seed
             self._add_run(self._split(seed))
-            if seed != self.seeds[-1]:
+            # A run whose files are not written yet stays in the journal, to be offered again.
+            if seed != self.seeds[-1] and not processes.from_first(lambda: self.outputs.unwritten):
                 outputs = self.outputs.best, list(self.outputs.written)
                 self.journal.settle(runs=list(self.runs), errors=list(self.errors), outputs=outputs)
 
@@ -171,7 +174,7 @@ class Job:
         return scores
 
     def close_journal(self, is_finished: bool) -> None:
-        if is_finished and not self.outputs.failed_to_write:
+        if is_finished and not self.outputs.unwritten:
             self.journal.discard()
         else:
             self.journal.write()

@@ -25,13 +25,15 @@ class Outputs:
     errors: dict[str, str] = field(default_factory=dict)
     best: tuple[bool, float] | tuple[()] = ()
     written: list[str] = field(default_factory=list)
-    failed_to_write: bool = False
+    unwritten: set[str] = field(default_factory=set)  # though there was something to write
 
     def offer(
         self, result: train.Result, recipe: train.Recipe, task: train.Task, record: dict[str, Any]
     ) -> None:
         diverged, untrained = result.ending == "diverged", result.best_epoch == 0
         failed = diverged or (untrained and recipe.epochs > 0)
+        if result.ending == "interrupted" and self.best[:1] == (True,):
+            return  # If it is resumed, it may yet end worse than the finished run.
         if (rank := (not failed, METRICS[result.metric].sign * result.val_score)) <= self.best:
             return
         self.best = rank
@@ -44,6 +46,7 @@ class Outputs:
                 self.errors[option] = f"--{option}: {path} was left alone, as training {cause}"
                 continue
             self.errors[option] = f"--{option}: writing {path} was cut short"
+            self.unwritten.add(option)
             try:
                 if option == "save":
                     self._checkpoint(result, recipe, task, record).save(path)
@@ -51,9 +54,9 @@ class Outputs:
                     train.write_predictions(path, self.dataset, result.split, result.logits)
             except OSError as error:
                 self.errors[option] = f"--{option}: cannot write {path}: {error.strerror}"
-                self.failed_to_write = True
             else:
                 del self.errors[option]
+                self.unwritten.remove(option)
                 self.written.append(option)
 
     def _checkpoint(

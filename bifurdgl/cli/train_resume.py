@@ -15,7 +15,7 @@ from ..train.journal import Journal
 from .outputs import check_outputs
 
 # These may change between the two commands. The files are compared by their contents.
-_FREE = {"run", "resume", "json", "quiet", "save", "predictions", "graph", "nodes", "data_dir"}
+_FREE = {"run", "resume", "json", "quiet", "save", "graph", "nodes", "data_dir"}
 
 
 def open_journal(arguments: argparse.Namespace) -> Journal:
@@ -30,6 +30,7 @@ def open_journal(arguments: argparse.Namespace) -> Journal:
         )
     journal = Journal(path, arguments.resume)
     options = {name: value for name, value in vars(arguments).items() if name not in _FREE}
+    options["predictions"] = arguments.predictions and arguments.predictions.name
     settings = {f"--{name.replace('_', '-')}": value for name, value in options.items()}
     expect(journal, settings | {"the number of processes": processes.count()})
     return journal
@@ -45,9 +46,11 @@ def expect(journal: Journal, settings: dict[str, Any]) -> None:
 
 
 def checksum(dataset: datasets.Dataset) -> str:
-    splits = (nodes for stored in dataset.splits.values() for nodes in stored[0])
+    splits = (nodes for stored in dataset.splits.values() for each in stored for nodes in each)
+    # Features that are made from the structure depend on the nodes' names.
+    features = dataset.node_names.astype(str) if dataset.features is None else dataset.features
     total = 0
-    for each in (dataset.adjacency, dataset.features, dataset.labels, dataset.targets, *splits):
+    for each in (dataset.adjacency, features, dataset.labels, dataset.targets, *splits):
         stored: Any = each
         for array in (
             (stored.indptr, stored.indices, stored.data) if sparse.issparse(each) else [each]

@@ -91,8 +91,8 @@ class Adjacency:
         return Edges(src, dst, self.num_src, self.num_dst, self.weight, self.kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"ids_agree": self.ids_agree, "cut_degrees": self.cut_degrees}
-        return Adjacency, (self.edges(),), state
+        names = "ids_agree", "cut_degrees", "has_zero_in_degree"
+        return Adjacency, (self.edges(),), {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         return f"Adjacency(num_src={self.num_src}, num_dst={self.num_dst}, edges={self.num_edges})"

@@ -36,7 +36,7 @@ class PartBatches:
         self._parts, self._features, self._device = parts, task.features, task.labels.device
         self._places = np.full(parts.num_nodes, -1, np.int32)
         self._places[train] = np.arange(len(train))
-        self._used = [i for i, own in enumerate(parts.own_nodes) if self._places[own].max() >= 0]
+        self._used = parts.holding(train)
         drawn = int(torch.randint(2**31, ()))
         self._seed = processes.from_first(lambda: drawn)
         self._sampler: DistributedSampler[int] = DistributedSampler(

@@ -72,6 +72,12 @@ class Journal:
             self.error = f"cannot write {self.path}: {error.strerror}"
         self._written_at = time.monotonic()
 
+    def set_aside(self) -> Path | None:
+        """Renames a file that is not being resumed, as it may hold hours of work."""
+        if self.path is None or processes.rank() > 0 or not self.path.exists():
+            return None
+        return self.path.replace(self.path.with_name(f"{self.path.name}.old"))
+
     def discard(self) -> None:
         if self.path is not None and processes.rank() == 0:
             self.path.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -109,7 +110,9 @@ class Training:
         self._is_shared = self._parts is not None and processes.count() > 1
         self._learner = nn.parallel.DistributedDataParallel(model) if self._is_shared else model
         whole = Batch(task.graph, task.features, self._train)
-        self._step_on_whole = replay(functools.partial(self._step, whole), device)
+        # With a cycle of references, a run that is dropped would keep its CUDA graph's memory.
+        step = functools.partial(Training._step, weakref.proxy(self), whole)
+        self._step_on_whole = replay(step, device)
 
         self._judged = copy.deepcopy(model) if schedule.averaging else model
         tensors = ([*each.parameters(), *each.buffers()] for each in (self._judged, model))
@@ -234,8 +237,7 @@ class Training:
             self.ending = "interrupted"
         self.model.load_state_dict(self.best.state)
         self.model.eval().zero_grad()
-        # The step refers to this object, and such a cycle would keep a CUDA graph's memory.
-        self._step_on_whole = lambda: None
+        self._step_on_whole = lambda: None  # frees a CUDA graph
         logits, is_regression = self.best.logits, self.task.kind == "regression"
         val, test = ((logits[n], self.task.labels[n]) for n in (self._val, self._test))
         return Result(

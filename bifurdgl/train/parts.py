@@ -83,7 +83,14 @@ class Parts(torch.utils.data.Dataset[Part]):
         cut_in = np.bincount(rows.row[~kept], sizes[~kept], count)
         cut_out = (self._out_degrees[nodes] - np.bincount(sources, sizes[kept], count)).clip(0)
         graph.cut_degrees = torch.from_numpy(np.stack([cut_in, cut_out]))
+        graph.has_zero_in_degree = not np.bincount(rows.row, sizes, count).all()
         return Part(graph, torch.from_numpy(nodes).long(), len(own))
+
+    def holding(self, nodes: np.ndarray) -> list[int]:
+        """The parts that own any of `nodes`."""
+        is_given = np.zeros(self.num_nodes, bool)
+        is_given[nodes] = True
+        return [index for index, own in enumerate(self.own_nodes) if is_given[own].any()]
 
     def _margin(self, own: np.ndarray, room: int) -> np.ndarray:
         """Ring by ring. Of a ring that does not fit, the nodes with the most edges inwards."""

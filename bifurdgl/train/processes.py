@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Value = TypeVar("Value")
-# The others wait while the first validates on the whole graph. One that dies is noticed at once.
+# The others wait while the first validates on the whole graph.
 _PATIENCE = datetime.timedelta(days=1)
 
 

@@ -53,7 +53,7 @@ def recipe_for(make: Callable[..., Recipe], task: Task, split: Split, **changes:
     if task.parts is None:
         return recipe
     # An epoch on parts has many steps, each of which tells less than one on the whole graph.
-    shortening = math.sqrt(math.ceil(len(task.parts) / processes.count()))
+    shortening = math.sqrt(math.ceil(len(task.parts.holding(split.train)) / processes.count()))
     counts = {"epochs", "patience", "validate_every"} - changes.keys()
     shorter: Any = {name: math.ceil(getattr(recipe, name) / shortening) for name in counts}
     return replace(recipe, **shorter)
@@ -120,7 +120,10 @@ class _Units:
 
     def __init__(self, head: nn.Linear, mean: Tensor, spread: Tensor) -> None:
         self._head, self._mean, self._spread = head, mean, spread
-        self._hook = head.register_forward_hook(lambda _, __, outputs: outputs * spread + mean)
+        # A copy of the model may be validated on another device.
+        self._hook = head.register_forward_hook(
+            lambda _, __, outputs: outputs * spread.to(outputs.device) + mean.to(outputs.device)
+        )
 
     @torch.no_grad()
     def fold_into_head(self) -> None:
