@@ -94,11 +94,16 @@ def test_the_race_keeps_to_its_budget(scripted, winner):
 
 
 @pytest.mark.parametrize("budget", [2, 3])
-def test_rivals_that_never_catch_up_are_held_to_the_budget(scripted, budget):
-    curves = dict.fromkeys(racing.CANDIDATES, lambda epoch, _: 0.7 + epoch / 1600)
-    race = scripted(curves | {"shallow": lambda *_: 0.9}, budget=budget, layers=4)
-    assert race.winner == "shallow" and 1 < time_ratio(race) <= budget
+def test_rivals_that_stall_are_held_to_the_budget(scripted, budget):
+    race = scripted({"shallow": lambda *_: 0.9}, budget=budget, epochs=100)
+    assert race.winner == "shallow" and budget - 0.7 < time_ratio(race) <= budget
     assert [entry["ending"] for entry in race.entries] == ["epochs", *["dropped"] * 3]
+
+
+def test_a_dear_recipe_that_is_catching_up_has_a_budget_of_its_own(scripted):
+    """It leads only after 150 epochs, by when it has used up the budget of `shallow`."""
+    race = scripted({"shallow": lambda *_: 0.8, "normalised": lambda epoch, _: 0.82 - 3 / epoch})
+    assert race.winner == "normalised" and time_ratio(race) <= 3
 
 
 def test_a_slow_learner_goes_on_while_stalled_ones_are_dropped(scripted):

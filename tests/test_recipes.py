@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy.ndimage import convolve
 
+import bifurdgl
 from bifurdgl import datasets, train
 from bifurdgl.nn import PolyGNN
 from bifurdgl.train import loop
@@ -121,16 +122,18 @@ def test_the_first_step_has_the_size_of_the_warmed_up_rate():
     assert (run.model.head.bias - before).abs().tolist() == pytest.approx([0.01] * 2, rel=1e-3)
 
 
-def test_averaging_covers_batch_norms_statistics():
-    run = Run(
-        normalised(2, hidden=8, averaging=0.75, averaging_ramp=False, epochs=1), TASK, SPLIT, 0
-    )
-    run.advance()
+def test_batch_norms_statistics_start_from_the_data_and_are_averaged():
+    settings = {"hidden": 8, "averaging": 0.75, "averaging_ramp": False, "validate_every": 1}
+    run = Run(normalised(2, dropout=0, input_dropout=0, **settings), TASK, SPLIT, 0)
     average, latest = run._judged.stack, run.model.stack
-    assert latest.running_mean.abs().min() > 0
-    torch.testing.assert_close(average.running_mean, latest.running_mean / 4)
-    torch.testing.assert_close(average.running_var, 0.75 + latest.running_var / 4)
-    assert average.num_batches_tracked == 1
+    projected = run.model.first(TASK.graph, TASK.features) @ latest.weight[0]
+    first = bifurdgl.poly_aggregate(TASK.graph, projected, [0.0, 1.0], None).var(0)
+    run.advance()
+    torch.testing.assert_close(average.running_var[0], first)
+    run.advance()
+    assert not torch.allclose(latest.running_var[0], first)
+    torch.testing.assert_close(average.running_var[0], first.lerp(latest.running_var[0], 0.25))
+    assert average.num_batches_tracked == 2
 
 
 def test_a_ramp_keeps_the_first_weights_out_of_the_average():

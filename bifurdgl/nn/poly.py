@@ -20,7 +20,7 @@ from ..runtime.sharding import assign_
 
 InitialCoeffs = Tensor | Sequence[float] | Sequence[Sequence[float]] | None
 FEATURE_NORMS = (None, "batch", "layer")
-_MOMENTUM = 0.1  # of the running statistics, as in torch's BatchNorm
+MOMENTUM = 0.1  # of the running statistics, as in torch's BatchNorm
 
 
 class PolyModule(nn.Module):
@@ -295,11 +295,11 @@ class PolyStack(PolyModule):
     @torch.no_grad()
     def _track(self, moments: Tensor, rows: int) -> None:
         if rows > 0:
-            mean, variance = (_MOMENTUM * moments).unbind(1)
+            mean, variance = (MOMENTUM * moments).unbind(1)
             variance = variance * rows / (rows - 1)
             # One write each, so half precision rounds once, and a failed write changes nothing.
-            self.running_mean.copy_(mean.add(self.running_mean, alpha=1 - _MOMENTUM))
-            self.running_var.copy_(variance.add(self.running_var, alpha=1 - _MOMENTUM))
+            self.running_mean.copy_(mean.add(self.running_mean, alpha=1 - MOMENTUM))
+            self.running_var.copy_(variance.add(self.running_var, alpha=1 - MOMENTUM))
         self.num_batches_tracked.add_(1)
 
     def extra_repr(self) -> str:

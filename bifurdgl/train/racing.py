@@ -15,7 +15,7 @@ from .recipe import Recipe
 from .runs import RECIPES, Run, Start, recipe_for
 from .task import Task
 
-# Of two that may catch up, the earlier trains first, and the earlier one wins a tie.
+# The earlier one wins a tie.
 CANDIDATES = ("shallow", "diffusion", "relaxation", "normalised")
 # A deep recipe races at a depth that shows its kind of gain, at a fraction of its cost.
 _TRIAL_LAYERS = {"diffusion": 8, "relaxation": 16}
@@ -24,7 +24,7 @@ _OPENING = 5
 # Any recipe may pause on a plateau, so spare budget takes each this far through its epochs.
 _FAIR_SHARE = 1 / 5
 # The costs are estimates, so the race plans for less than its budget.
-_CAUTION = 0.9
+_CAUTION = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,9 @@ def race(
     """Trains the recipes `shallow`, `diffusion`, `relaxation` and `normalised` in turns.
 
     Whichever has the best validation score leads, and is trained to its end. The others go on
-    while they improve fast enough to catch up, and while the race costs less than `budget` times
-    the leader's own run. Costs are counted in operations, so a seed always gives the same winner.
+    while they improve fast enough to catch up, and while the race can still end within `budget`
+    times its winner's own run.
+    Costs are counted in operations, so a seed always gives the same winner.
     A deep recipe races with fewer layers, and is trained again at its full depth if it wins.
 
     Args:
@@ -136,9 +137,10 @@ def _rank(run: Run) -> tuple[bool, tuple[float, float]]:
 
 
 def _hope(run: Run) -> float:
-    """The score that a run reaches if it gains again what it gained in its latter half."""
+    """Its score if it gains again what it did since it was half as old, as far as it has time."""
     scores = [score for score, _ in run.history]
-    return 2 * scores[-1] - scores[(len(scores) - 1) // 2]
+    room = min(1, run.recipe.epochs / max(run.epoch, 1) - 1)
+    return scores[-1] + room * (scores[-1] - scores[(len(scores) - 1) // 2])
 
 
 def _next_turn(runs: list[Run], budget: float) -> Run | None:
@@ -148,13 +150,24 @@ def _next_turn(runs: list[Run], budget: float) -> Run | None:
     """
     leader = max(runs, key=_rank)
     costs = {run: epoch_cost(run.recipe, run.task) for run in runs}
-    at_least = min(leader.recipe.epochs, leader.best.epoch + leader.recipe.patience)
-    own = START_UP + costs[leader] * max(leader.epoch, 0 if leader.ending else at_least)
-    spent = {run: costs[run] * run.epoch for run in runs if run is not leader}
-    left = _CAUTION * (budget - 1) * own - sum(spent.values()) if budget != math.inf else budget
-    rivals = [run for run in spent if costs[run] * run.recipe.validate_every <= left]
-    opening = sorted((run for run in rivals if len(run.history) <= _OPENING), key=spent.__getitem__)
-    rising = [run for run in rivals if _hope(run) >= leader.best.rank[0] or left == math.inf]
-    young = [run for run in rivals if run.epoch < _FAIR_SHARE * run.recipe.epochs]
-    queue = [*opening, *rising, *sorted(young, key=_hope, reverse=True), leader]
+    spent = {run: costs[run] * run.epoch for run in runs}
+
+    def spare(winner: Run) -> float:
+        """What the others may still spend, if the race is to end in budget with this winner."""
+        at_least = min(winner.recipe.epochs, winner.best.epoch + winner.recipe.patience)
+        own = START_UP + costs[winner] * (winner.epoch if winner.ending else at_least)
+        return _CAUTION * (budget - 1) * own - (sum(spent.values()) - spent[winner])
+
+    def may_still_win(run: Run) -> bool:
+        return len(run.history) > _OPENING and spare(run) >= 0
+
+    rivals = sorted((run for run in runs if run is not leader), key=spent.__getitem__)
+    affordable = [run for run in rivals if costs[run] * run.recipe.validate_every <= spare(leader)]
+    rising = [run for run in rivals if _hope(run) > leader.best.rank[0] or budget == math.inf]
+    queue = [
+        *(run for run in (leader, *affordable) if len(run.history) <= _OPENING),
+        *(run for run in rising if run in affordable or may_still_win(run)),
+        *(run for run in affordable if run.epoch < _FAIR_SHARE * run.recipe.epochs),
+        leader,
+    ]
     return next((run for run in queue if not run.ending), None)

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 from ..datasets import Split
 from ..init import critical_
 from ..nn import PolyGNN
-from ..nn.poly import PolyModule
+from ..nn.poly import MOMENTUM, PolyModule, PolyStack
 from ..optim import parameter_groups
 from ..spectrum import Filter, Spectrum
 from . import processes
@@ -75,6 +75,9 @@ def run(
 class Run(Training):
     """The training of a recipe's model. It has its own random state, so turns do not affect it."""
 
+    model: PolyGNN
+    _judged: PolyGNN
+
     def __init__(self, recipe: Recipe, task: Task, split: Split, seed: int) -> None:
         start, device = time.perf_counter(), task.labels.device
         self.recipe, self._random = recipe, RandomState(seed, device)
@@ -95,6 +98,11 @@ class Run(Training):
         with self._random.in_use():
             super().advance()
         self.after_validation(self)
+
+    def _train_epoch(self) -> None:
+        super()._train_epoch()
+        if self.epoch == 0 and self.recipe.feature_norm == "batch" and self.model.stack is not None:
+            _forget_first_statistics(self.model.stack, self._judged.stack)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"random": list(self._random.states)}
@@ -145,6 +153,14 @@ class _OverRadius(nn.Module):
 
     def forward(self, coeffs: Tensor) -> Tensor:
         return coeffs * self.factors
+
+
+@torch.no_grad()
+def _forget_first_statistics(stack: PolyStack, averaged: PolyStack) -> None:
+    """BatchNorm's variance starts at 1, which would drown a small true one for dozens of epochs."""
+    share = (1 - MOMENTUM) ** int(stack.num_batches_tracked)
+    averaged.running_mean.copy_(stack.running_mean.div_(1 - share))
+    averaged.running_var.copy_(stack.running_var.sub_(share).div_(1 - share).clamp_(min=0))
 
 
 def _filtered_layers(model: nn.Module) -> list[PolyModule]:
