@@ -110,7 +110,7 @@ def test_a_slow_learner_goes_on_while_stalled_ones_are_dropped(scripted):
     curves = {"shallow": lambda *_: 0.6, "normalised": lambda epoch, _: 0.4 + epoch / 400}
     race = scripted(curves)
     assert race.winner == "normalised"
-    assert [entry["epochs"] for entry in race.entries][1:] == [60, 60, 300]
+    assert [entry["epochs"] for entry in race.entries][1:] == [100, 100, 300]
 
 
 @pytest.mark.parametrize(("deep_score", "layers"), [(0.4, 16), (0.8, 64)])

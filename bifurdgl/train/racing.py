@@ -20,11 +20,11 @@ CANDIDATES = ("shallow", "diffusion", "relaxation", "normalised")
 # A deep recipe races at a depth that shows its kind of gain, at a fraction of its cost.
 _TRIAL_LAYERS = {"diffusion": 8, "relaxation": 16}
 # Before this many validations a run's curve says little, so the runs share the time equally.
-_OPENING = 5
+_OPENING = 7
 # Any recipe may pause on a plateau, so spare budget takes each this far through its epochs.
-_FAIR_SHARE = 1 / 5
+_FAIR_SHARE = 1 / 3
 # The costs are estimates, so the race plans for less than its budget.
-_CAUTION = 0.8
+_CAUTION = 0.85
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +136,11 @@ def _rank(run: Run) -> tuple[bool, tuple[float, float]]:
     return run.ending != "diverged", run.best.rank
 
 
-def _hope(run: Run) -> float:
-    """Its score if it gains again what it did since it was half as old, as far as it has time."""
+def _hope(run: Run, share: float = 1) -> float:
+    """Its score if it has time to repeat this share of what it gained since it was half as old."""
     scores = [score for score, _ in run.history]
     room = min(1, run.recipe.epochs / max(run.epoch, 1) - 1)
-    return scores[-1] + room * (scores[-1] - scores[(len(scores) - 1) // 2])
+    return scores[-1] + share * room * (scores[-1] - scores[(len(scores) - 1) // 2])
 
 
 def _next_turn(runs: list[Run], budget: float) -> Run | None:
@@ -159,15 +159,17 @@ def _next_turn(runs: list[Run], budget: float) -> Run | None:
         return _CAUTION * (budget - 1) * own - (sum(spent.values()) - spent[winner])
 
     def may_still_win(run: Run) -> bool:
-        return len(run.history) > _OPENING and spare(run) >= 0
+        is_likely = len(run.history) > _OPENING and _hope(run, 0.5) > leader.best.rank[0]
+        return is_likely and spare(run) >= 0
 
     rivals = sorted((run for run in runs if run is not leader), key=spent.__getitem__)
     affordable = [run for run in rivals if costs[run] * run.recipe.validate_every <= spare(leader)]
-    rising = [run for run in rivals if _hope(run) > leader.best.rank[0] or budget == math.inf]
+    hopeful = sorted(affordable, key=_hope, reverse=True)
     queue = [
         *(run for run in (leader, *affordable) if len(run.history) <= _OPENING),
-        *(run for run in rising if run in affordable or may_still_win(run)),
-        *(run for run in affordable if run.epoch < _FAIR_SHARE * run.recipe.epochs),
+        *(run for run in hopeful if _hope(run) > leader.best.rank[0] or budget == math.inf),
+        *(run for run in hopeful if run.epoch < _FAIR_SHARE * run.recipe.epochs),
         leader,
+        *filter(may_still_win, rivals),
     ]
     return next((run for run in queue if not run.ending), None)
