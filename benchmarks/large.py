@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,19 @@ _WHOLE_STEPS = [
 ]
 
 
+def _write(path: Path, side: int) -> None:
+    board = datasets.minesweeper(side, side)
+    edges = np.column_stack(sparse.triu(board.adjacency, 1).nonzero())
+    features: Any = board.features
+    np.savez(path, edges=edges, node_features=features.toarray(), node_labels=board.labels)
+
+
 def write_board(folder: str, nodes: float) -> Path:
     side = round(math.sqrt(nodes))
     if not (path := Path(folder, f"board{side}.npz")).exists():
-        board = datasets.minesweeper(side, side)
-        edges = np.column_stack(sparse.triu(board.adjacency, 1).nonzero())
-        features: Any = board.features
-        np.savez(path, edges=edges, node_features=features.toarray(), node_labels=board.labels)
+        # A child starts with its parent's peak of memory, so this process must stay small.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(_write, path, side).result()
     return path
 
 

@@ -13,7 +13,7 @@ import torch
 # Past this, backward recomputes the activations instead of keeping them.
 _MOST_SAVED_BYTES = 3 * 2**30
 # Arrays of nodes × width, beside those that the layers save.
-_TRAINING_ARRAYS, _INFERENCE_ARRAYS = 16, 7
+_TRAINING_ARRAYS, _INFERENCE_ARRAYS = 24, 7
 _TRAINING_BYTES_PER_EDGE, _INFERENCE_BYTES_PER_EDGE = 48, 24
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 

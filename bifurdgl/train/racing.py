@@ -64,9 +64,8 @@ def race(
 
     Whichever has the best validation score leads, and is trained to its end. The others go on
     while they improve fast enough to catch up, and while the race can still end within `budget`
-    times its winner's own run.
-    Costs are counted in operations, so a seed always gives the same winner.
-    A deep recipe races with fewer layers, and is trained again at its full depth if it wins.
+    times its winner's own run. Costs are counted in operations, so a seed always gives the same
+    winner. A deep recipe races with fewer layers, and is trained again at full depth if it wins.
 
     Args:
         task_for: gives the task for a recipe's `scaling`.
