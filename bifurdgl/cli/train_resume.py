@@ -51,10 +51,12 @@ def checksum(dataset: datasets.Dataset) -> str:
     features = dataset.node_names.astype(str) if dataset.features is None else dataset.features
     total = 0
     for each in (dataset.adjacency, features, dataset.labels, dataset.targets, *splits):
-        stored: Any = each
-        for array in (
-            (stored.indptr, stored.indices, stored.data) if sparse.issparse(each) else [each]
-        ):
-            if array is not None:
-                total = zlib.crc32(np.ascontiguousarray(array).data, total)
+        for array in _arrays(each):
+            total = zlib.crc32(np.ascontiguousarray(array).data, total)
     return f"{total:08x}"
+
+
+def _arrays(stored: Any) -> list[np.ndarray]:
+    if sparse.issparse(stored):
+        return [stored.indptr, stored.indices, stored.data]
+    return [] if stored is None else [stored]

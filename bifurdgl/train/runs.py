@@ -101,8 +101,9 @@ class Run(Training):
 
     def _train_epoch(self) -> None:
         super()._train_epoch()
-        if self.epoch == 0 and self.recipe.feature_norm == "batch" and self.model.stack is not None:
-            _forget_first_statistics(self.model.stack, self._judged.stack)
+        stack, averaged = self.model.stack, self._judged.stack
+        if self.epoch == 0 and stack and averaged and stack.feature_norm == "batch":
+            _forget_first_statistics(stack, averaged)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"random": list(self._random.states)}
