@@ -102,15 +102,16 @@ def test_rivals_that_stall_are_held_to_the_budget(scripted, budget):
 
 def test_a_dear_recipe_that_is_catching_up_has_a_budget_of_its_own(scripted):
     """It leads only after 150 epochs, by when it has used up the budget of `shallow`."""
-    race = scripted({"shallow": lambda *_: 0.8, "normalised": lambda epoch, _: 0.82 - 3 / epoch})
+    curves = {"shallow": lambda *_: 0.8, "normalised": lambda epoch, _: 0.82 - 3 / epoch}
+    race = scripted(curves, epochs=400)
     assert race.winner == "normalised" and time_ratio(race) <= 3
 
 
 def test_a_slow_learner_goes_on_while_stalled_ones_are_dropped(scripted):
     curves = {"shallow": lambda *_: 0.6, "normalised": lambda epoch, _: 0.4 + epoch / 400}
-    race = scripted(curves)
+    race = scripted(curves, epochs=420)
     assert race.winner == "normalised"
-    assert [entry["epochs"] for entry in race.entries][1:] == [100, 100, 300]
+    assert [entry["epochs"] for entry in race.entries][1:] == [140, 140, 420]
 
 
 @pytest.mark.parametrize(("deep_score", "layers"), [(0.4, 16), (0.8, 64)])
