@@ -168,6 +168,25 @@ def test_the_command_chooses_parts_when_a_step_would_not_fit(board, monkeypatch,
     assert status == 1 and "--hidden: validating on the whole graph at width 8" in said
 
 
+def test_features_stay_on_disk_for_parts_and_predictions_alone(board, monkeypatch, capsys):
+    def maps(free, *command):
+        monkeypatch.setattr(memory, "free_bytes", lambda device: free)
+        assert main(list(command)) == 0
+        return "mapped the features" in capsys.readouterr().err
+
+    with np.load(board[1]) as file:
+        arrays = dict(file)
+    np.savez(board[1], **arrays | {"node_features": arrays["node_features"] + 1.0})
+    needed = memory.training_bytes(256, BOARD.num_edges, 2560, 32, 8) + 4 * 2560
+    assert maps(needed - 1, *board)
+    assert not maps(needed - 1, *board, "--batch-nodes=0")
+    model, tables = f"{board[1]}.pt", [f"{board[1]}.{name}.csv" for name in ("train", "predict")]
+    assert not maps(needed, *board, "--save", model, "--predictions", tables[0])
+    assert maps(needed, "predict", model, board[1], "--json", "--predictions", tables[1])
+    shares = (np.loadtxt(table, delimiter=",", skiprows=1, usecols=2) for table in tables)
+    np.testing.assert_allclose(*shares, atol=2e-4)
+
+
 @pytest.mark.parametrize(
     ("line", "path"),
     [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],

@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from bifurdgl import datasets, train
 from bifurdgl.cli import main
+from bifurdgl.cli.train_job import Job
 from bifurdgl.runtime import native
 from bifurdgl.train import demo, journal, loop
 from bifurdgl.train.files import atomic_path
@@ -139,6 +141,26 @@ def test_an_interrupt_keeps_the_best_model(capsys, files, tmp_path, monkeypatch,
         train.load_checkpoint(tmp_path / name).model.state_dict() for name in ("whole.pt", "cut.pt")
     )
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("interrupted", 130), ("untrained", 0)])
+def test_the_summary_names_the_run_that_is_saved(
+    capsys, files, tmp_path, monkeypatch, ending, status
+):
+    """The second run scores best, but is not fit to be saved."""
+    spoilt = {"best_epoch": 0} if ending == "untrained" else {"ending": ending}
+
+    def spoil_the_second(job, *arguments, run=Job._run):
+        recipe, result = run(job, *arguments)
+        if job.seed == 0:
+            return replace(recipe, lr=0.01), result
+        return replace(recipe, lr=0.02), replace(result, val_score=2.0, **spoilt)
+
+    monkeypatch.setattr(Job, "_run", spoil_the_second)
+    summary = train_json(capsys, *files, "--runs=2", "--save", tmp_path / "m.pt", status=status)
+    assert [run["recipe"]["lr"] for run in summary["runs"]] == [0.01, 0.02]
+    assert summary["recipe"] == train.load_checkpoint(tmp_path / "m.pt").run["recipe"]
+    assert summary["recipe"]["lr"] == 0.01
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

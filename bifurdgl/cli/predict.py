@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     device = parse_device(arguments.device)
     check_outputs(arguments, "predictions")
     checkpoint = train.load_checkpoint(arguments.model, device)
-    dataset = checkpoint.load_dataset(arguments.graph, **datasets.given_options(arguments))
+    options = datasets.given_options(arguments)
+    dataset = checkpoint.load_dataset(arguments.graph, **options, mapped=True)
     report = sys.stderr if arguments.json else sys.stdout
     print(dataset.statement, file=report, flush=True)
     checkpoint.write_predictions(arguments.predictions, dataset)

@@ -12,13 +12,15 @@ import torch
 
 from .. import datasets, train
 from ..checks import check_int, check_number
+from ..datasets.assemble import in_memory
 from ..train import baselines, processes
 from ..train.objectives import KINDS, may_be_amounts
 from ..train.progress import progress_bar
 from ..train.racing import CANDIDATES
+from ..train.task import with_features
 from . import train_options, train_outputs, train_parts, train_resume
 from .outputs import check_outputs
-from .train_summary import SCORES, Record, run_lines, summarize
+from .train_summary import SCORES, Record, best_run, run_lines, summarize
 
 _RUN_FIELDS = (*SCORES, "best_epoch", "epochs", "seconds", "epoch_seconds", "ending")
 # The default metric is one that suits the splits of this many runs.
@@ -37,20 +39,20 @@ class Job:
         self.journal = train_resume.open_journal(arguments)
         arguments.regression |= arguments.metric in KINDS["regression"]
 
-        mapped = processes.count() > 1 or arguments.batch_nodes is not None
-        options = datasets.given_options(arguments)
-        self.dataset = datasets.load(arguments.graph, **options, mapped=mapped)
-        self.say(self.dataset.statement)
+        self.dataset, batch_nodes = self._read(recipes, device)
         if self.journal.path is not None:
             checksum = train_resume.checksum(self.dataset)
             train_resume.expect(self.journal, {"the data's checksum": checksum})
-        self.task = self._first_task(recipes, device)
+        if batch_nodes and processes.rank() == 0:
+            train_parts.check_validation_fits(self.dataset, recipes, device)
+        self._with_features = with_features(self.dataset)
+        self.task = self._first_task(recipes[0].scaling, device, batch_nodes)
         self._tasks = {recipes[0].scaling: self.task}
 
-        self.outputs = train_outputs.Outputs(arguments, self.dataset)
-        self.outputs.best, self.outputs.written = self.journal.notes.get("outputs", ((), []))
-        self.runs: list[Record] = list(self.journal.notes.get("runs", ()))
-        self.errors: list[str] = list(self.journal.notes.get("errors", ()))
+        notes = self.journal.notes
+        self.outputs = train_outputs.Outputs(arguments, self.dataset, set(notes.get("written", ())))
+        self.runs: list[Record] = list(notes.get("runs", ()))
+        self.errors: list[str] = list(notes.get("errors", ()))
         self.seed, self.interrupted = self.seeds.start, False
         if arguments.resume:
             found = (
@@ -73,18 +75,29 @@ class Job:
         if processes.rank() == 0:
             check_outputs(arguments, *train_outputs.OPTIONS)
 
-    def _first_task(self, recipes: list[train.Recipe], device: torch.device) -> train.Task:
-        arguments, dataset, notes = self.arguments, self.dataset, self.journal.notes
-        batch_nodes = notes.get("batch_nodes", arguments.batch_nodes)
+    def _read(
+        self, recipes: list[train.Recipe], device: torch.device
+    ) -> tuple[datasets.Dataset, int]:
+        """The data set, and the size of its parts or 0. Only for parts do features stay on disk."""
+        arguments, notes = self.arguments, self.journal.notes
+        dataset = datasets.load(arguments.graph, **datasets.given_options(arguments), mapped=True)
+        batch_nodes, reason = notes.get("batch_nodes", arguments.batch_nodes), ""
         if batch_nodes is None:
-            batch_nodes = processes.from_first(
-                lambda: train_parts.choose_batch_nodes(dataset, recipes, device, self.say)
+            batch_nodes, reason = processes.from_first(
+                lambda: train_parts.choose_batch_nodes(dataset, recipes, device)
             )
-        notes["batch_nodes"] = batch_nodes or 0
-        if batch_nodes and processes.rank() == 0:
-            train_parts.check_validation_fits(dataset, recipes, device)
+        notes["batch_nodes"] = batch_nodes
+        if not batch_nodes:
+            dataset = in_memory(dataset)
+        self.say(dataset.statement)
+        if reason:
+            self.say(reason)
+        return dataset, batch_nodes
+
+    def _first_task(self, scaling: str, device: torch.device, batch_nodes: int) -> train.Task:
+        dataset, metric = self.dataset, self.arguments.metric
         task = train.Task.from_dataset(
-            dataset, recipes[0].scaling, device, arguments.metric, batch_nodes or None
+            self._with_features, scaling, device, metric, batch_nodes or None
         )
         if dataset.features is None:
             self.say(f"made {task.features.shape[1]} features from the graph's structure")
@@ -107,17 +120,17 @@ class Job:
 
     def _task_for(self, scaling: str) -> train.Task:
         if scaling not in self._tasks:
-            self._tasks[scaling] = self.task.rescaled(self.dataset, scaling)
+            self._tasks[scaling] = self.task.rescaled(self._with_features, scaling)
         return self._tasks[scaling]
 
     def add_runs(self) -> None:
         for seed in self.seeds[len(self.runs) :]:
             self.seed = seed
             self._add_run(self._split(seed))
-            # A run whose files are not written yet stays in the journal, to be offered again.
+            # A run whose files are not written yet stays in the journal, to be written again.
             if seed != self.seeds[-1] and not processes.from_first(lambda: self.outputs.unwritten):
-                outputs = self.outputs.best, list(self.outputs.written)
-                self.journal.settle(runs=list(self.runs), errors=list(self.errors), outputs=outputs)
+                written = sorted(self.outputs.written)
+                self.journal.settle(runs=list(self.runs), errors=list(self.errors), written=written)
 
     def _add_run(self, split: datasets.Split) -> None:
         name, entries = self.arguments.recipe, None
@@ -130,8 +143,8 @@ class Job:
         scores = {"seed": self.seed, **{field: getattr(result, field) for field in _RUN_FIELDS}}
         record = scores | {"recipe_name": name, "recipe": asdict(recipe), "race": entries}
         self.runs.append(record)
-        if processes.rank() == 0:
-            self.outputs.offer(result, recipe, self._task_for(recipe.scaling), scores)
+        if processes.rank() == 0 and best_run(self.metric, self.runs) is record:
+            self.outputs.write(result, recipe, self._task_for(recipe.scaling), record)
         for line in run_lines(self.metric, record):
             self.say(line)
         if self.task.kind == "classes" and len(result.logits.argmax(1).unique()) == 1:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from .. import datasets, train
@@ -17,12 +18,9 @@ _USUAL_NODES, _FEWEST_NODES = 25_000, 1_000
 
 
 def choose_batch_nodes(
-    dataset: datasets.Dataset,
-    recipes: Sequence[train.Recipe],
-    device: torch.device,
-    say: Callable[[str], None],
-) -> int | None:
-    """None if one process can train every one of `recipes` on the whole graph."""
+    dataset: datasets.Dataset, recipes: Sequence[train.Recipe], device: torch.device
+) -> tuple[int, str]:
+    """A part's size and why parts are needed, or 0 if one process can take the whole graph."""
     nodes, edges, features = dataset.num_nodes, dataset.num_edges, dataset.features
     numbers = nodes * STRUCTURAL_FEATURES if features is None else scaled_numbers(features)
 
@@ -32,21 +30,23 @@ def choose_batch_nodes(
         # On a CPU the runs of a race share their buffers, but each CUDA graph keeps its own.
         return sum(each) if device.type == "cuda" else max(each)
 
-    free = memory.free_bytes(device)
+    # On the whole graph, features that are still on disk would be read as well.
+    is_unread = isinstance(features, np.memmap) and device.type == "cpu"
+    whole, free = needed(1) + 4 * numbers * is_unread, memory.free_bytes(device)
     if processes.count() > 1:
-        say(f"{processes.count()} processes share the training, so it runs on parts")
-    elif needed(1) > free:
-        say(
-            f"a step on the whole graph needs about {needed(1) / 1e9:.3g} GB and {free / 1e9:.3g} "
+        reason = f"{processes.count()} processes share the training, so it runs on parts"
+    elif whole > free:
+        reason = (
+            f"a step on the whole graph needs about {whole / 1e9:.3g} GB and {free / 1e9:.3g} "
             "GB are free, so training runs on parts; --batch-nodes sets their size"
         )
     else:
-        return None
+        return 0, ""
     sharers = processes.on_this_machine() if device.type == "cpu" else 1
     batch_nodes = min(_USUAL_NODES, math.ceil(nodes / max(2, processes.count())))
     while batch_nodes >= 2 * _FEWEST_NODES and needed(2 * batch_nodes / nodes) * sharers > free:
         batch_nodes //= 2
-    return batch_nodes
+    return batch_nodes, reason
 
 
 def check_validation_fits(

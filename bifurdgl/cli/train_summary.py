@@ -14,6 +14,20 @@ SCORES = ("test_score", "val_score", "test_accuracy", "val_accuracy")
 Record = dict[str, Any]
 
 
+def has_failed(run: Record) -> bool:
+    return run["ending"] == "diverged" or (run["best_epoch"] == 0 and run["recipe"]["epochs"] > 0)
+
+
+def best_run(metric: str, runs: list[Record]) -> Record:
+    """The run that is saved. An interrupted one may yet end worse than a finished one."""
+
+    def rank(run: Record) -> tuple[bool, bool, float]:
+        score = METRICS[metric].sign * run["val_score"]
+        return not has_failed(run), run["ending"] != "interrupted", score
+
+    return max(runs, key=rank)
+
+
 def summarize(metric: str, all_runs: list[Record]) -> Record:
     runs = _counted(all_runs)
     summary: Record = {"metric": metric}
@@ -29,8 +43,7 @@ def summarize(metric: str, all_runs: list[Record]) -> Record:
     }
     has_raced = runs[0]["race"] is not None
     summary["warning"] = baselines.warning(metric, summary["test_score"], others, has_raced)
-    sign = METRICS[metric].sign
-    best = max(all_runs, key=lambda run: (run["ending"] != "diverged", sign * run["val_score"]))
+    best = best_run(metric, all_runs)
     summary |= {name: best[name] for name in ("recipe_name", "recipe", "race")}
     return summary | {"runs": all_runs}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ LOOPS = ("one", "stored", "none")
 # Below this share of non-zeros, features are cheaper to store, drop out and project sparse.
 _SPARSE_BELOW = 0.4
 _BLOCK_VALUES = 2**18
+_MAPPED = "mapped the features"
 _Features: TypeAlias = sparse.csr_matrix | np.ndarray | None
 
 
@@ -34,7 +36,7 @@ def assemble(
     filled, gaps = _fill_gaps(contents.features, notes)
     features = _features(filled)
     if isinstance(features, np.memmap):
-        notes.append("mapped the features")
+        notes.append(_MAPPED)
     return Dataset(
         name=name,
         adjacency=adjacency,
@@ -49,6 +51,14 @@ def assemble(
         feature_names=contents.feature_names,
         gaps=gaps,
     )
+
+
+def in_memory(dataset: Dataset) -> Dataset:
+    """`dataset` as it is read without `mapped`, so that it no longer depends on its file."""
+    if not isinstance(dataset.features, np.memmap):
+        return dataset
+    notes = tuple(note for note in dataset.notes if note != _MAPPED)
+    return replace(dataset, features=np.array(dataset.features, np.float32), notes=notes)
 
 
 def _stored_adjacency(contents: Contents, notes: list[str]) -> sparse.csr_matrix:

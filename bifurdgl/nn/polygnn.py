@@ -30,11 +30,17 @@ class SparseFeatures:
         # X is a bipartite graph from nodes to features, so X W is one hop against its edges.
         self.adjacency = adjacency_of(matrix)
 
+    def numel(self) -> int:
+        return self.adjacency.num_edges
+
 
 class BlockFeatures(ABC):
     """Features (N, F) that come a block of rows at a time, as they may not fit in memory."""
 
     shape: tuple[int, ...]
+
+    @abstractmethod
+    def numel(self) -> int: ...
 
     @abstractmethod
     def blocks(self, device: torch.device) -> Iterator[tuple[slice, "Features"]]: ...

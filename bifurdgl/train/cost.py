@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from ..nn.polygnn import SparseFeatures
 from .recipe import Recipe
-from .scaling import ScaledFeatures
 from .task import Task
 
-# Nanoseconds on one core, fitted to all recipes on twelve graphs. Only their ratios matter.
+# Nanoseconds on one core, fitted to all recipes on eleven graphs. Only their ratios matter.
 START_UP = 2e9  # which any run pays, mostly for importing torch
 _STEP, _LAYER = 300_000, 90_000
 _FEATURE, _FIRST_WEIGHT, _GATHERED, _PRODUCT, _STATE = 0.22, 10, 0.135, 0.04, 7
 
 
 def epoch_cost(recipe: Recipe, task: Task) -> float:
-    features, (nodes, columns) = task.features, task.features.shape
-    numbers = nodes * columns
-    if isinstance(features, SparseFeatures):
-        numbers = features.adjacency.num_edges
-    elif isinstance(features, ScaledFeatures):
-        numbers = features.numbers
+    nodes, columns = task.features.shape
     steps, width = 1 if task.parts is None else len(task.parts), recipe.hidden
-    first = _FEATURE * numbers + _FIRST_WEIGHT * columns * steps
+    first = _FEATURE * task.features.numel() + _FIRST_WEIGHT * columns * steps
     layer = _GATHERED * recipe.order * task.graph.num_edges + (_PRODUCT * width + _STATE) * nodes
     return steps * (_STEP + _LAYER * recipe.layers) + width * (first + recipe.layers * layer)

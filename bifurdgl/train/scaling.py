@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -71,14 +72,16 @@ class ScaledFeatures(BlockFeatures):
 
     def __init__(self, dataset: Dataset, scaling: Scaling) -> None:
         self._stored, self._scaling = _features(dataset), scaling
-        self.shape = nodes, columns = self._stored.shape
-        self.numbers = self._stored.size if scaling.shift is None else nodes * columns
+        self.shape = self._stored.shape
+
+    def numel(self) -> int:
+        return self._stored.size if self._scaling.shift is None else math.prod(self.shape)
 
     def rows(self, nodes: np.ndarray | slice, device: torch.device) -> Features:
         return self._scaling.apply(self._stored[nodes], device)
 
     def blocks(self, device: torch.device) -> Iterator[tuple[slice, Features]]:
-        blocks = _blocks(self.shape[0], self.numbers // self.shape[0])
+        blocks = _blocks(self.shape[0], self.numel() // self.shape[0])
         return ((rows, self.rows(rows, device)) for rows in blocks)
 
 
