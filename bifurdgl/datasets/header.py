@@ -21,7 +21,8 @@ def plain(title: str) -> str:
 def titled(row: Row, patterns: Sequence[str]) -> list[int]:
     """The columns with the earliest of `patterns` as title, whatever its case and punctuation."""
     titles = [plain(_ANNOTATION.sub("", title)) for title in row]
-    found = ([i for i, t in enumerate(titles) if re.fullmatch(pattern, t)] for pattern in patterns)
+    compiled = map(re.compile, patterns)
+    found = ([i for i, title in enumerate(titles) if each.fullmatch(title)] for each in compiled)
     return next(filter(None, found), [])
 
 

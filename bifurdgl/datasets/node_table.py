@@ -76,9 +76,9 @@ def _read(file: IO[str], nodes: Column, given: set[str], notes: list[str]) -> Ta
         return bool(pc.index(nodes, field).as_py() >= 0)
 
     def is_known(row: Row) -> bool:
-        has_title = titled(row, _NAME + _LABEL) or not given.isdisjoint(row)
-        is_data = is_number(row[0]) or is_node(row[0])
-        return sum(map(bool, row)) > 1 and bool(has_title) and not is_data
+        if sum(map(bool, row)) < 2 or is_number(row[0]) or is_node(row[0]):
+            return False
+        return bool(titled(row, _NAME + _LABEL)) or not given.isdisjoint(row)
 
     def is_header(row: Row) -> bool:
         below = table.sample[table.sample.index(row) + 1 :]

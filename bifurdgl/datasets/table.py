@@ -212,7 +212,10 @@ def _tidy(text: str, separator: str) -> str:
         row = r'[^\s"#]+[ \t]+[^"#\n]*[^\s"#]' if separator == " " else r"[-\d.,;|\t ]*\d"
         text = re.sub(rf"(?m)^({row})[ \t]+# .*", r"\1", text)
     if separator == " ":
-        text = text.replace("\t", " ").replace(" \n", "\n")
+        text = text.replace("\t", " ")
+        while "  " in text and '"' not in text:  # many times faster than the pattern below
+            text = text.replace("  ", " ")
+        text = text.replace(" \n", "\n").replace("\n ", "\n").removeprefix(" ")
     # Other padding is trimmed from the fields, which is faster.
     if ("  " in text or "\n " in f"\n{text}") if separator == " " else ' "' in text:
         # Quoted fields match too, and are put back as they are.
