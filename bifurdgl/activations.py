@@ -36,7 +36,8 @@ _ALIASES = (
     ("tanh", torch.nn.functional.tanh),
 )
 _MODULES = (("none", torch.nn.Identity), ("tanh", torch.nn.Tanh), ("relu", torch.nn.ReLU))
-_SKIPPABLE: tuple[Any, ...] = (torch.nn.Linear, torch.nn.Dropout, *dict(_MODULES).values())
+_SKIPPABLE: list[Any] = [torch.nn.Linear, torch.nn.Dropout, torch.nn.Sequential]
+_SKIPPABLE += dict(_MODULES).values()
 _FORWARDS = {kind: kind.forward for kind in _SKIPPABLE}
 
 

@@ -9,6 +9,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from layer_cases import as_dgl, looped_edges
 
 import bifurdgl
 from bifurdgl import nn
+from bifurdgl.ops import route
 
 NAMES = [name for name in nn.__all__ if not name.startswith("Poly")]
 DRAWS = 5000 if os.environ.get("BIFURDGL_TEST_PROFILE") == "long" else 250
@@ -62,6 +64,9 @@ class Draw(random.Random):
         factor = self.usually(factor, factor, torch.nn.Parameter(torch.rand(sizes[0])))
         kinds = ("mean", "gcn", "pool", "lstm") if name == "SAGEConv" else ("sum", "mean", "max")
         norms = ("both", "left", "right", "none") if name == "GraphConv" else (None, torch.sin)
+        linear, last = torch.nn.Linear(*sizes), torch.nn.Linear(sizes[1], 2)
+        steps = [linear, self.choice([torch.nn.ReLU(True), torch.nn.ELU(inplace=True)]), last]
+        steps = self.usually(steps, [], steps[:1], [torch.nn.Tanh(), *steps])
         offered = {
             "in_feats": self.count(sizes[0]),
             "out_feats": self.count(sizes[1]),
@@ -77,7 +82,7 @@ class Draw(random.Random):
             "project_initial_features": self.choice([True, False]),
             "aggregator_type": self.choice(kinds[:2] + kinds),
             "feat_drop": self.usually(0.0, 0.5),
-            "apply_func": self.choice([None, torch.cos, torch.nn.Linear(*sizes)]),
+            "apply_func": self.choice([None, torch.cos, linear, torch.nn.Sequential(*steps)]),
             "init_eps": self.usually(0, -1, 0.25, np.float64(0.5), torch.tensor(0.5)),
             "learn_eps": self.choice([True, False]),
         }
@@ -180,6 +185,8 @@ def test_odd_inputs(dgl, name):
             continue
         try:
             theirs = getattr(dgl.nn, name)(**copy.deepcopy(options)).to(dtype)
+            if name == "SAGEConv" and options["aggregator_type"] in ("mean", "gcn"):
+                theirs.feat_drop.forward = partial(route.dropout, rate=options["feat_drop"])
             expected = outcome(theirs, graph, given)
         except Exception:
             continue
@@ -218,6 +225,31 @@ def test_a_layer_on_a_block_is_one_native_call_each_way(dgl, aggregator):
     with native_calls() as calls:
         layer(block, feat).sum().backward()
     assert calls == ["forward", "backward"]
+
+
+def test_ginconv_fuses_the_start_of_a_sequential_unless_it_has_hooks():
+    first, last, called = torch.nn.Linear(4, 3), torch.nn.Linear(3, 2), []
+    layer = nn.GINConv(torch.nn.Sequential(first, torch.nn.ReLU(), last))
+    graph, feat = bifurdgl.prepare(looped_edges(9)), torch.randn(9, 4)
+    with torch.profiler.profile() as profile:
+        fused = layer(graph, feat)
+    assert [event.name for event in profile.events()].count("aten::linear") == 1
+    layer.apply_func.register_forward_hook(lambda *_: called.append(True))
+    torch.testing.assert_close(layer(graph, feat), fused)
+    assert called
+
+
+@pytest.mark.parametrize("rate", [0.25, 1.0])
+def test_sageconv_drops_features_with_the_kernels_masks(rate):
+    layer, feat = nn.SAGEConv(50, 50, "gcn", rate, bias=False), torch.ones(200, 50)
+    torch.nn.init.eye_(layer.fc_neigh.weight)
+    graph = bifurdgl.prepare(torch.empty(2, 0, dtype=torch.long), num_nodes=200)
+    torch.testing.assert_close(layer.eval()(graph, feat), feat)
+    with native_calls() as calls:
+        out = layer.train()(graph, feat)
+    assert calls == ["forward"] * 2
+    assert (out == 0).float().mean() == pytest.approx(rate, abs=0.02)
+    torch.testing.assert_close(out * (1 - rate), (out != 0).float())
 
 
 def test_graphconv_stays_fused_with_learned_edge_weights():

@@ -14,6 +14,7 @@ import torch
 from layer_cases import CASES, NODES, RELAXATION, arguments, as_dgl, looped_edges, width
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import Linear, Sequential, Tanh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -51,7 +52,9 @@ LAYERS = [(partial(getattr(nn, name), **options), width(options)) for name, opti
     (partial(nn.PolyStack, 5, 4, share_weight=True, checkpoint=True, dropout=0.3), 5),
     (partial(nn.PolyGNN, 6, 5, 3, 3, dropout=0.2, input_dropout=0.2), 6),
     (Aggregate, 2),
-    (lambda: nn.GINConv(torch.nn.Linear(4, 6), init_eps=0.5, activation=torch.tanh), 4),
+    (partial(nn.SAGEConv, 4, 3, "mean", feat_drop=0.3), 4),
+    (lambda: nn.GINConv(Sequential(Linear(6, 4), Tanh()), activation=torch.sin), 6),
+    (lambda: nn.GINConv(Linear(4, 6), init_eps=0.5, activation=torch.tanh), 4),
 ]
 GENERAL = len(LAYERS)
 LAYERS += [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..activations import Activation, as_function
+from ..activations import Activation, as_function, is_plain
 from ..graph import Graph
 from ..ops.aggregate import Features, graph_for
 from ..ops.terms import Terms
@@ -55,12 +55,13 @@ class GINConv(nn.Module):
         """
         if self._aggregator_type not in _NORMS:
             return dgl_layer("GINConv", graph).forward(self, graph, feat, edge_weight)
-        (feat, own), function, gain = split_pair(feat, self), self.apply_func, 1 + self.eps
+        (feat, own), gain = split_pair(feat, self), 1 + self.eps
+        first, second, *rest = *_steps(self.apply_func), self.activation
         if isinstance(feat, Tensor):
             dtype = torch.promote_types(feat.dtype, gain.dtype)
             feat = feat.to(dtype if own is None else torch.promote_types(dtype, own.dtype))
         is_alike = own is None or own.shape[1:] == getattr(feat, "shape", ())[1:]
-        weight = fusable_weight(function) if isinstance(function, nn.Linear) else None
+        weight = fusable_weight(first) if isinstance(first, nn.Linear) else None
         if not (is_alike and getattr(edge_weight, "ndim", 1) == 1):
             weight = None  # broadcasting may yet change the width
         adjacency = graph_for(graph, feat, weight)
@@ -69,8 +70,9 @@ class GINConv(nn.Module):
         # Reading a number on a GPU would wait for it.
         is_number = gain.is_cpu and can_read(gain) and not (needs_grad(gain) or needs_single_hops())
         terms, feat = Terms(first=1, shift=float(gain) if is_number else gain), spared(feat, gain)
-        if weight is not None and isinstance(function, nn.Linear):
-            return filter_bank(matrix, terms, feat, weight, function.bias, self.activation, own)
+        if weight is not None and isinstance(first, nn.Linear):
+            out = filter_bank(matrix, terms, feat, weight, first.bias, second, own)
+            return _through(rest, out)
         if scales is not None or not is_alike:
             kept = gain * (feat[: matrix.rows] if own is None else own)
             out = add_broadcast("the destinations' feat", kept, sum_messages(matrix, feat, scales))
@@ -78,4 +80,19 @@ class GINConv(nn.Module):
             out = propagate(matrix, feat, nn.functional.pad(gain, (0, 1), value=1.0))
         else:
             (out,) = terms.of(matrix, spared(feat, matrix.value), own)
-        return as_function(self.activation)(out if function is None else function(out))
+        return _through([first, second, *rest], out)
+
+
+def _steps(function: Activation) -> list[Activation]:
+    """Opens a Sequential whose first layer narrows, so that the hop can run at that width."""
+    if isinstance(function, nn.Sequential) and is_plain(function, nn.Sequential) and len(function):
+        first = function[0]
+        if isinstance(first, nn.Linear) and first.in_features > first.out_features:
+            return list(function)
+    return [function]
+
+
+def _through(steps: list[Activation], feat: Tensor) -> Tensor:
+    for step in steps:
+        feat = as_function(step)(feat)
+    return feat

@@ -10,6 +10,7 @@ from ..activations import Activation, as_function, is_plain
 from ..graph import Graph, Matrix
 from ..ops.aggregate import Features, graph_for
 from ..ops.normalize import in_degrees
+from ..ops.route import dropout
 from ..ops.terms import Terms
 from .dropin import as_count, dgl_error, dgl_layer, fusable_weight, is_active, widened
 from .filter_bank import filter_bank
@@ -77,9 +78,9 @@ class SAGEConv(nn.Module):
         """
         if self._aggre_type not in _NORMS:
             return dgl_layer("SAGEConv", graph).forward(self, graph, feat, edge_weight)
-        (feat, own), drop = split_pair(feat, self), self.feat_drop
-        if is_active(drop):
-            feat, own = drop(feat), None if own is None else drop(own)
+        feat, own = split_pair(feat, self)
+        if is_active(self.feat_drop):
+            feat, own = self._dropped(feat), None if own is None else self._dropped(own)
         weight = fusable_weight(self.fc_neigh)
         feat = widened(feat, own, weight)
         adjacency = graph_for(graph, feat, weight)
@@ -103,6 +104,13 @@ class SAGEConv(nn.Module):
             terms = Terms(first=1, shift=share)
             out = filter_bank(matrix, terms, feat, weight, self.bias, self.activation, own)
         return out if self.norm is None else self.norm(out)
+
+    def _dropped(self, feat: Tensor) -> Tensor:
+        """On a CPU, torch takes longer to draw a mask than the rest of the layer takes to run."""
+        drop = self.feat_drop
+        if is_plain(drop, nn.Dropout) and isinstance(feat, Tensor) and feat.dim() and feat.is_cpu:
+            return dropout(feat, drop.p)
+        return drop(feat)
 
     def _is_one_bank(self, feat: Tensor, own: Tensor | None) -> bool:
         if own is not None and own.shape[1:] != feat.shape[1:]:
