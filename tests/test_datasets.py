@@ -5,6 +5,7 @@ import pickle
 import sys
 import tracemalloc
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -309,8 +310,12 @@ def test_mapped_features_keep_their_dtype_and_are_read_only(tmp_path, dtype):
     assert dataset.notes == (*in_memory.notes, "mapped the features")
 
 
-@pytest.mark.parametrize("case", ["deflated", "gzip", "fortran", "big-endian", "gaps", "table"])
-def test_features_that_cannot_be_mapped_are_read(tmp_path, case):
+@pytest.mark.parametrize(
+    "case", ["deflated", "gzip", "fortran", "big-endian", "gaps", "table", "no mmap"]
+)
+def test_features_that_cannot_be_mapped_are_read(tmp_path, monkeypatch, case):
+    if case == "no mmap":
+        monkeypatch.setattr("mmap.mmap", Mock(side_effect=OSError("No such device")))
     features = {
         "fortran": np.asfortranarray(FEATURES),
         "big-endian": FEATURES.astype(">f4"),

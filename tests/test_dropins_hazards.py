@@ -202,6 +202,7 @@ RESIDUAL = [
     ("GraphConv", {"in_feats": 5, "out_feats": 5, "weight": False, "activation": torch.tanh}),
     ("TAGConv", {"in_feats": 5, "out_feats": 5, "k": 0}),
     ("ChebConv", {"in_feats": 5, "out_feats": 5, "k": 3}),
+    ("SAGEConv", {"in_feats": 5, "out_feats": 5, "aggregator_type": "mean", "feat_drop": 0.5}),
 ]
 
 
@@ -213,6 +214,7 @@ def test_the_input_may_be_overwritten_before_backward(name, options, weighted):
     leaves = [t.requires_grad_() for t in inputs[: 1 + weighted]]
 
     def gradients(add):
+        torch.manual_seed(1)
         hidden, start = leaves[0] * 2, leaves[0].cos()
         given = arguments(layer, edges, hidden, *leaves[1:])
         out = layer(*given[:2], start, *given[3:]) if name == "GCN2Conv" else layer(*given)
@@ -220,6 +222,15 @@ def test_the_input_may_be_overwritten_before_backward(name, options, weighted):
         return torch.autograd.grad(loss, [*leaves, *layer.parameters()], allow_unused=True)
 
     torch.testing.assert_close(gradients(torch.Tensor.add_), gradients(torch.add))
+
+
+def test_a_leaf_may_take_the_output_of_a_bottleneck():
+    steps = torch.nn.Linear(8, 2), torch.nn.Tanh(), torch.nn.Linear(2, 8)
+    layer, feat = nn.GINConv(torch.nn.Sequential(*steps)), torch.randn(NODES, 8)
+    totals = (
+        add(h := feat.clone(), layer(looped_edges(), h)) for add in (torch.Tensor.add_, torch.add)
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(t.sum(), steps[0].weight) for t in totals))
 
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=IDS)

@@ -9,7 +9,6 @@ import os
 import random
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,7 @@ from layer_cases import as_dgl, looped_edges
 
 import bifurdgl
 from bifurdgl import nn
-from bifurdgl.ops import route
+from bifurdgl.nn.sageconv import Dropout
 
 NAMES = [name for name in nn.__all__ if not name.startswith("Poly")]
 DRAWS = 5000 if os.environ.get("BIFURDGL_TEST_PROFILE") == "long" else 250
@@ -185,8 +184,8 @@ def test_odd_inputs(dgl, name):
             continue
         try:
             theirs = getattr(dgl.nn, name)(**copy.deepcopy(options)).to(dtype)
-            if name == "SAGEConv" and options["aggregator_type"] in ("mean", "gcn"):
-                theirs.feat_drop.forward = partial(route.dropout, rate=options["feat_drop"])
+            if name == "SAGEConv":  # the masks differ, as docs/dgl.md says
+                theirs.feat_drop = Dropout(options["feat_drop"])
             expected = outcome(theirs, graph, given)
         except Exception:
             continue

@@ -129,3 +129,9 @@ def test_sparse_dropout_is_the_same_forward_and_backward():
 def test_wrong_feature_width(form):
     with pytest.raises(ValueError, match=r"feat must have shape \(any, 12\), got \(23, 11\)"):
         PolyGNN(12, 7, 3, 2).double()(GRAPH, FORMS[form]())
+
+
+def test_several_layers_refuse_a_block(dgl):
+    block = dgl.create_block(([2, 3], [0, 1]), 4, 2)
+    with pytest.raises(ValueError, match="got 4 sources and 2 destinations; sample subgraphs"):
+        PolyGNN(3, 3, 2, num_layers=2)(block, torch.ones(4, 3))

@@ -203,6 +203,12 @@ def test_bad_options(capsys, files, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("option", ["head-dropout=2", "delta=-2", "keep=nan"])
+def test_a_bad_setting_is_refused_before_the_graph_is_read(capsys, option):
+    assert main(["train", "no_such_graph.csv", f"--{option}"]) == 1
+    assert f"{option.split('=')[0].replace('-', '_')} must be" in capsys.readouterr().err
+
+
 def test_inputs_are_required_and_never_overwritten(capsys, files):
     assert main(["train", files[0]]) == 1
     assert "give a node table (--nodes)" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from .. import datasets, train
 from ..checks import check_int, check_number
 from ..datasets.assemble import in_memory
 from ..train import baselines, processes
-from ..train.objectives import KINDS, may_be_amounts
+from ..train.objectives import KINDS, may_be_amounts, targets_of
 from ..train.progress import progress_bar
 from ..train.racing import CANDIDATES
 from ..train.task import with_features
@@ -45,6 +45,7 @@ class Job:
             train_resume.expect(self.journal, {"the data's checksum": checksum})
         if batch_nodes and processes.rank() == 0:
             train_parts.check_validation_fits(self.dataset, recipes, device)
+        targets_of(self.dataset)  # refuses a graph without labels, before features are made
         self._with_features = with_features(self.dataset)
         self.task = self._first_task(recipes[0].scaling, device, batch_nodes)
         self._tasks = {recipes[0].scaling: self.task}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .. import activations, datasets, train
+from .. import activations, datasets, init, train
+from ..nn.poly import FEATURE_NORMS
 from ..nn.polygnn import INPUT_LAYERS
 from ..train.metrics import METRICS
 from ..train.scaling import SCALINGS
@@ -20,7 +21,7 @@ _RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     "order": {"type": int, "help": "degree of the filter P(A)"},
     "activation": {"choices": activations.NAMES, "help": "of each graph layer"},
     "delta": {"type": float, "help": "each layer starts with a gain of sqrt(1 + delta)"},
-    "init": {"choices": ("identity", "orthogonal", "ginibre"), "help": "how weights are drawn"},
+    "init": {"choices": init.SCHEMES, "help": "how weights are drawn"},
     "gain": {"type": float, "help": "start from this times an orthogonal matrix instead"},
     "input_layer": {"choices": INPUT_LAYERS, "help": "what takes the raw features"},
     "share_filter": {**_SWITCH, "help": "one filter for all layers"},
@@ -28,7 +29,10 @@ _RECIPE_OPTIONS: dict[str, dict[str, Any]] = {
     "keep": {"type": float, "help": "share of a layer's input that is added to its output"},
     "step": {"type": float, "help": "what multiplies a layer's activation"},
     "period": {"type": int, "help": "repeat the weights after this many layers; 0 for never"},
-    "feature_norm": {"choices": ("batch", "layer", "none"), "help": "before the activation"},
+    "feature_norm": {
+        "choices": [norm or "none" for norm in FEATURE_NORMS],
+        "help": "before the activation",
+    },
     "field": {**_SWITCH, "help": "feed the stack's input to every layer"},
     "frozen": {**_SWITCH, "help": "do not train the stack, its filters or its norms"},
     "skip": {"type": float, "help": "share of the stack's input added to its output"},

@@ -23,7 +23,7 @@ def best_run(metric: str, runs: list[Record]) -> Record:
 
     def rank(run: Record) -> tuple[bool, bool, float]:
         score = METRICS[metric].sign * run["val_score"]
-        return not has_failed(run), run["ending"] != "interrupted", score
+        return run["ending"] != "interrupted", not has_failed(run), score
 
     return max(runs, key=rank)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import struct
@@ -83,7 +84,9 @@ def _mapped_features(file: IO[bytes], archive: zipfile.ZipFile) -> dict[str, np.
     # A member starts with 30 bytes, which end with the lengths of the two fields that follow.
     file.seek(info.header_offset)
     offset = info.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30))) + header_size
-    return {key: np.memmap(file, dtype, "r", offset, shape)}
+    with contextlib.suppress(OSError):  # Some file systems cannot map.
+        return {key: np.memmap(file, dtype, "r", offset, shape)}
+    return {}
 
 
 def from_arrays(stored: Mapping[str, Any]) -> Contents:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from ..activations import Activation, fused_name
 from ..checks import check_choice, check_number
 from ..runtime.sharding import assign_
+from ..spectrum.filter import IDENTITY
 from ..theory.activation import AssumptionError, Slopes, slopes_at_rest
 from ..theory.gain import Modes, Tangent
 from ..theory.graphs import EdgeWeights, Graphs, joined
 from .layers import KINDS, Layer, drop_in_kind, layer_of, spectrum_for
-from .scales import SMOOTHEST, Scales, scales_for
+from .scales import Scales, scales_for
 
 SCHEMES = ("orthogonal", "identity", "ginibre")
 
@@ -108,7 +109,7 @@ def critical_(
         modes = Modes(spectrum_for(key, adjacency, weights, device))
         # Passing all the filters at once lets them share eigenvalue computations.
         filters = [each for name in names for each in tangents[name].filters or ()]
-        filters += [SMOOTHEST] * any(tangents[name].slopes.is_kinked for name in names)
+        filters += [IDENTITY] * any(tangents[name].slopes.is_kinked for name in names)
         radii = modes.spectrum.radii(filters)
         for name in names:
             with _naming(name):

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ..spectrum import ConvergenceError, Filter
+from ..spectrum.filter import IDENTITY
 from ..theory.activation import AssumptionError
 from ..theory.gain import Modes, Tangent
 from .layers import Layer
 
-SMOOTHEST = Filter((0.0, 1.0))
 _TOL = 1e-6
 
 
@@ -120,7 +120,7 @@ def _follows_formula(
 
 def _is_low_pass(tangent: Tangent, modes: Modes, known: dict[Filter, float]) -> bool:
     """Whether every filter peaks at the smoothest mode, whose shape a kink leaves as it is."""
-    top, tol = known[SMOOTHEST], 10 * modes.spectrum.tol
+    top, tol = known[IDENTITY], 10 * modes.spectrum.tol
     filters = tangent.filters
     return filters is not None and all(f.at(top) >= known[f] * (1 - tol) for f in filters)
 

@@ -84,10 +84,10 @@ class GINConv(nn.Module):
 
 
 def _steps(function: Activation) -> list[Activation]:
-    """Opens a Sequential whose first layer narrows, so that the hop can run at that width."""
+    """Opens a Sequential that narrows its input, so that the hop can run at the narrower width."""
     if isinstance(function, nn.Sequential) and is_plain(function, nn.Sequential) and len(function):
-        first = function[0]
-        if isinstance(first, nn.Linear) and first.in_features > first.out_features:
+        first, widths = function[0], [f.out_features for f in function if isinstance(f, nn.Linear)]
+        if isinstance(first, nn.Linear) and first.in_features > max(widths):
             return list(function)
     return [function]
 

@@ -11,7 +11,7 @@ from .. import bases
 from ..activations import Activation
 from ..checks import check_choice, check_int, check_number, check_tensor
 from ..graph import Graph, Matrix, adjacency_of
-from ..ops.aggregate import poly_aggregate
+from ..ops.aggregate import SUBGRAPH_ADVICE, poly_aggregate
 from ..ops.hop import hop
 from ..ops.normalize import normalized
 from ..ops.route import dropout
@@ -31,6 +31,7 @@ class SparseFeatures:
         self.adjacency = adjacency_of(matrix)
 
     def numel(self) -> int:
+        """How many numbers are stored."""
         return self.adjacency.num_edges
 
 
@@ -215,6 +216,11 @@ class PolyGNN(nn.Module):
         if isinstance(self.first, PolyConv):
             hidden = dropout(hidden, self.dropout * self.training)
         if self.stack is not None:
+            if hidden.shape[0] != feat.shape[0]:
+                raise ValueError(
+                    "graph must have one node set for a model of several layers, got "
+                    f"{feat.shape[0]} sources and {hidden.shape[0]} destinations; {SUBGRAPH_ADVICE}"
+                )
             scale = self.signal_scale
             start = hidden if scale == 1 else hidden * scale
             field = None if self.field is None else self.field(start)

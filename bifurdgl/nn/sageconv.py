@@ -12,12 +12,23 @@ from ..ops.aggregate import Features, graph_for
 from ..ops.normalize import in_degrees
 from ..ops.route import dropout
 from ..ops.terms import Terms
-from .dropin import as_count, dgl_error, dgl_layer, fusable_weight, is_active, widened
+from .dropin import as_count, dgl_error, dgl_layer, fusable_weight, spared, widened
 from .filter_bank import filter_bank
 from .messages import add_broadcast, destinations, message_matrix, split_pair, sum_messages
 
 _AGGREGATORS = ("mean", "gcn", "pool", "lstm")
 _NORMS = {"mean": "right", "gcn": "looped"}
+
+
+class Dropout(nn.Dropout):
+    """Uses the kernels' masks on a CPU, where torch's take longer than the rest of the layer."""
+
+    def forward(self, feat: Tensor) -> Tensor:
+        if not (self.training and self.p and isinstance(feat, Tensor)):
+            return feat
+        if self.inplace or not (feat.is_cpu and feat.dim() and feat.is_floating_point()):
+            return super().forward(feat)
+        return dropout(spared(feat, feat), float(self.p))
 
 
 class SAGEConv(nn.Module):
@@ -50,7 +61,7 @@ class SAGEConv(nn.Module):
         width = as_count("out_feats", out_feats)
         self._in_src_feats, self._in_dst_feats, self._out_feats = sent, kept, width
         self._aggre_type, self.norm = aggregator_type, norm
-        self.feat_drop, self.activation = nn.Dropout(feat_drop), activation
+        self.feat_drop, self.activation = Dropout(feat_drop), activation
         # The order of these decides what a seed draws, and the order of `state_dict`.
         if aggregator_type == "pool":
             self.fc_pool = nn.Linear(sent, sent)
@@ -79,8 +90,7 @@ class SAGEConv(nn.Module):
         if self._aggre_type not in _NORMS:
             return dgl_layer("SAGEConv", graph).forward(self, graph, feat, edge_weight)
         feat, own = split_pair(feat, self)
-        if is_active(self.feat_drop):
-            feat, own = self._dropped(feat), None if own is None else self._dropped(own)
+        feat, own = self.feat_drop(feat), None if own is None else self.feat_drop(own)
         weight = fusable_weight(self.fc_neigh)
         feat = widened(feat, own, weight)
         adjacency = graph_for(graph, feat, weight)
@@ -104,13 +114,6 @@ class SAGEConv(nn.Module):
             terms = Terms(first=1, shift=share)
             out = filter_bank(matrix, terms, feat, weight, self.bias, self.activation, own)
         return out if self.norm is None else self.norm(out)
-
-    def _dropped(self, feat: Tensor) -> Tensor:
-        """On a CPU, torch takes longer to draw a mask than the rest of the layer takes to run."""
-        drop = self.feat_drop
-        if is_plain(drop, nn.Dropout) and isinstance(feat, Tensor) and feat.dim() and feat.is_cpu:
-            return dropout(feat, drop.p)
-        return drop(feat)
 
     def _is_one_bank(self, feat: Tensor, own: Tensor | None) -> bool:
         if own is not None and own.shape[1:] != feat.shape[1:]:

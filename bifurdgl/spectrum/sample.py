@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..ops.hop import hop
-from .filter import Filter, random_like
+from .filter import IDENTITY, random_like
 from .mode import Spectrum
 
 _DENSE_NODES = 400
@@ -56,7 +56,7 @@ def eigenvalues(spectrum: Spectrum) -> np.ndarray:
         else:
             points = np.linalg.eigvals(_projection(spectrum, start, _DIRECTED_STEPS))
         # A non-normal matrix can put estimates far outside its spectrum.
-        top = spectrum.value(Filter((0.0, 1.0)))
+        top = spectrum.value(IDENTITY)
         points = np.append(points[np.abs(points) <= abs(top) * (1 + spectrum.tol)], top)
         points = points.real + 1j * np.abs(points.imag)
     elif is_small:

@@ -98,6 +98,11 @@ class Recipe(Schedule):
         for name in ("gain", "stack_lr", "filter_lr"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0)
+        for name in ("dropout", "input_dropout", "head_dropout"):
+            check_number(name, getattr(self, name), 0, 1)
+        for name in ("keep", "step", "skip"):
+            check_number(name, getattr(self, name))
+        check_number("delta", self.delta, -1)
         if self.period is not None:
             check_int("period", self.period, 1)
         check_choice("filter_start", self.filter_start, FILTER_STARTS)

@@ -17,7 +17,8 @@ from ..init import critical_
 from ..nn import PolyGNN
 from ..nn.poly import MOMENTUM, PolyModule, PolyStack
 from ..optim import parameter_groups
-from ..spectrum import Filter, Spectrum
+from ..spectrum import Spectrum
+from ..spectrum.filter import IDENTITY
 from . import processes
 from .general_recipes import normalised, relaxation
 from .loop import Progress, Result, Training
@@ -190,7 +191,7 @@ def _initialise(model: PolyGNN, recipe: Recipe, task: Task) -> None:
             else:
                 terms[0], terms[1] = 1 - draw, draw
     if recipe.unit_radius and recipe.order:
-        radius = abs(Spectrum(task.graph, recipe.norm, tol=0.01).value(Filter((0.0, 1.0)))) or 1.0
+        radius = abs(Spectrum(task.graph, recipe.norm, tol=0.01).value(IDENTITY)) or 1.0
         for layer in layers:
             parametrize.register_parametrization(layer, "coeffs", _OverRadius(layer, radius))
     if recipe.gain is None:
