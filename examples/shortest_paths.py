@@ -2,6 +2,10 @@
 
 python examples/shortest_paths.py data/graph_properties.npz
 
+For each PART of train, val and test, the file holds each graph's PART_num_nodes and PART_num_edges.
+Three arrays are joined over the graphs: PART_edges (E, 2), numbered within each graph; PART_x,
+whose first column marks the source; and the distances PART_sssp.
+
 The stack starts past its threshold and has no bias, so a node rests at exactly zero until the
 source's signal reaches it. From then on, each layer adds to its state, which counts the steps.
 A bias or an input of noise would set every node off at once, so the file's second feature, a
@@ -43,7 +47,7 @@ def squared_error(model, batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", help="graphs in the layout of graph_properties.npz")
+    parser.add_argument("file", help="an npz archive, laid out as this script says at its top")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--activation", default="tanh")
     parser.add_argument("--frozen", action="store_true", help="do not train the stack")
