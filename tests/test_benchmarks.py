@@ -14,6 +14,8 @@ from benchmarks.suites import Cell
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 PAIR = ("bifurdgl", "torch CSR")
+# The rival needs a LayerNorm, which an old torch lacks in float16.
+HALF = "float16" if torch.__version__ >= "2.4" else "bfloat16"
 TINY = Cell("stack", "powerlaw:60:4", 5, 2, 3, contenders=PAIR, budget=0)
 
 
@@ -75,7 +77,7 @@ def test_the_oracle_of_a_general_layer_is_the_reference(kind, mode):
             "contenders": (suites.CHECKPOINTED, "torch CSR folded"),
         },
         {"kind": "residual_batch", "mode": "infer"},
-        {"kind": "residual_layer", "dtype": "float16", "contenders": (*PAIR, suites.TWIN)},
+        {"kind": "residual_layer", "dtype": HALF, "contenders": (*PAIR, suites.TWIN)},
         {"kind": "prepare"},
         {"kind": "dominant_mode", "contenders": ("bifurdgl", "SciPy")},
         {"kind": "critical_", "contenders": ("bifurdgl", "SciPy")},

@@ -56,7 +56,7 @@ class GINConv(nn.Module):
         if self._aggregator_type not in _NORMS:
             return dgl_layer("GINConv", graph).forward(self, graph, feat, edge_weight)
         (feat, own), gain = split_pair(feat, self), 1 + self.eps
-        first, second, *rest = *_steps(self.apply_func), self.activation
+        first, second, *rest = _steps(self.apply_func, self.activation)
         if isinstance(feat, Tensor):
             dtype = torch.promote_types(feat.dtype, gain.dtype)
             feat = feat.to(dtype if own is None else torch.promote_types(dtype, own.dtype))
@@ -83,13 +83,13 @@ class GINConv(nn.Module):
         return _through([first, second, *rest], out)
 
 
-def _steps(function: Activation) -> list[Activation]:
+def _steps(function: Activation, activation: Activation) -> list[Activation]:
     """Opens a Sequential that narrows its input, so that the hop can run at the narrower width."""
     if isinstance(function, nn.Sequential) and is_plain(function, nn.Sequential) and len(function):
         first, widths = function[0], [f.out_features for f in function if isinstance(f, nn.Linear)]
         if isinstance(first, nn.Linear) and first.in_features > max(widths):
-            return list(function)
-    return [function]
+            return [*function, activation]
+    return [function, activation]
 
 
 def _through(steps: list[Activation], feat: Tensor) -> Tensor:
