@@ -396,4 +396,4 @@ def test_random_cases(device, data):
     names = [name for name in tensors if name != "edge_weight"]
     frozen = data.draw(st.sets(st.sampled_from(list(tensors)), max_size=len(names) - 1))
     case = device, dtype, graph, stack, tensors, frozen, pick(False, True), pick(*LAYOUTS)
-    check_stack(*case, may_cancel=True)
+    check_stack(*case, may_cancel=True, fused=native.fuses_product(device, dtype, width, width))
