@@ -15,7 +15,7 @@ from .suites import CHECKPOINTED, TWIN, Cell
 
 
 def relaxation_layer(
-    form: str,
+    convolve: rivals.Convolution,
     product: rivals.Product,
     feat: Tensor,
     weight: Tensor,
@@ -23,12 +23,12 @@ def relaxation_layer(
     drive: Tensor,
     dropout: float,
 ) -> Tensor:
-    update = rivals.convolve(form, product, feat, weight, thetas).add_(drive).sin()
+    update = convolve(product, feat, weight, thetas).add_(drive).sin()
     return torch.lerp(feat, functional.dropout(update, dropout) if dropout else update, 0.5)
 
 
 def residual_layer(
-    form: str,
+    convolve: rivals.Convolution,
     product: rivals.Product,
     feat: Tensor,
     weight: Tensor,
@@ -39,7 +39,7 @@ def residual_layer(
     training: bool,
     dropout: float,
 ) -> Tensor:
-    z = rivals.convolve(form, product, feat, weight, thetas).add_(bias)
+    z = convolve(product, feat, weight, thetas).add_(bias)
     if running is None:
         update = functional.layer_norm(z, z.shape[1:], *affine).relu_()
     else:

@@ -7,12 +7,14 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from scipy import sparse
 from torch import Tensor
 
+from .dense import Dense
 from .entry import MissingError, WrongAnswerError, checked_error, fastest
 
 Product = Callable[[Tensor], Tensor]
@@ -160,22 +162,37 @@ FORMS = {"horner": horner, "powers": powers}
 FOLDED = "folded"
 
 
-def convolve(
-    form: str, product: Product, feat: Tensor, weight: Tensor | None, thetas: Sequence[Tensor]
-) -> Tensor:
+@dataclass(frozen=True)
+class Convolution:
     """P(A) X W, in one of FORMS or FOLDED."""
-    if form != FOLDED:
-        return FORMS[form](product, feat if weight is None else feat @ weight, thetas)
-    out = feat @ (thetas[-1] * weight)
-    for theta in thetas[-2::-1]:
-        out = torch.addmm(product(out), feat, theta * weight)
-    return out
+
+    form: str
+    dense: Dense = torch.matmul
+
+    def __call__(
+        self, product: Product, feat: Tensor, weight: Tensor | None, thetas: Sequence[Tensor]
+    ) -> Tensor:
+        if self.form != FOLDED:
+            mixed = feat if weight is None else self.dense(feat, weight)
+            return FORMS[self.form](product, mixed, thetas)
+        out = self.dense(feat, thetas[-1] * weight)
+        for theta in thetas[-2::-1]:
+            if self.dense is torch.matmul:
+                out = torch.addmm(product(out), feat, theta * weight)
+            else:
+                out = product(out) + self.dense(feat, theta * weight)
+        return out
 
 
 def layer(
-    form: str, product: Product, feat: Tensor, weight: Tensor | None, thetas: list, drop: float
+    convolve: Convolution,
+    product: Product,
+    feat: Tensor,
+    weight: Tensor | None,
+    thetas: list,
+    drop: float,
 ) -> Tensor:
-    out = convolve(form, product, feat, weight, thetas).sin()
+    out = convolve(product, feat, weight, thetas).sin()
     return torch.nn.functional.dropout(out, drop) if drop else out
 
 
@@ -203,7 +220,7 @@ _OPS.impl("product", _with_autograd, "Autograd")
 
 
 @functools.cache
-def _compiled(layer: Callable, form: str, dynamic: bool) -> Callable:
+def _compiled(layer: Callable, convolve: Convolution, dynamic: bool) -> Callable:
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
@@ -214,11 +231,13 @@ def _compiled(layer: Callable, form: str, dynamic: bool) -> Callable:
         dynamo.specialize_float = True
 
     # A GPU's kernels are tuned to their sizes, and a CPU's would only take longer to compile.
-    return torch.compile(functools.partial(layer, form), dynamic=dynamic, fullgraph=True)
+    return torch.compile(functools.partial(layer, convolve), dynamic=dynamic, fullgraph=True)
 
 
-def compiled_layer(layer: Callable, form: str, kernel: Product, like: Tensor) -> Callable:
-    compiled = _compiled(layer, form, not like.is_cuda)
+def compiled_layer(
+    layer: Callable, convolve: Convolution, kernel: Product, like: Tensor
+) -> Callable:
+    compiled = _compiled(layer, convolve, not like.is_cuda)
 
     def call(*arguments: Any) -> Tensor:
         # This also keeps the kernel's matrix alive, which a replayed step still points at.
@@ -229,7 +248,7 @@ def compiled_layer(layer: Callable, form: str, kernel: Product, like: Tensor) ->
 
 
 def compiled_message_passing(
-    layer: Callable, form: str, matrix: sparse.csr_matrix, like: Tensor
+    layer: Callable, convolve: Convolution, matrix: sparse.csr_matrix, like: Tensor
 ) -> Callable:
     """The layer on PyG's gather and scatter, which the compiler fuses into atomic additions."""
     scatter = library("torch_geometric.utils").scatter
@@ -241,4 +260,4 @@ def compiled_message_passing(
         messages = values * feat.to(real).index_select(0, src)
         return scatter(messages, dst, dim_size=feat.shape[0]).to(feat.dtype)
 
-    return functools.partial(_compiled(layer, form, not like.is_cuda), product)
+    return functools.partial(_compiled(layer, convolve, not like.is_cuda), product)

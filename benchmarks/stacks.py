@@ -10,7 +10,7 @@ from torch import Tensor
 
 import bifurdgl
 
-from . import graphs, rivals
+from . import dense, graphs, rivals
 from .entry import Builders, Entry, checked_error, fastest
 from .suites import CHECKPOINTED, OURS, TWIN, Cell
 
@@ -73,7 +73,7 @@ class Problem:
     @functools.cached_property
     def expected(self) -> Sequence[Tensor]:
         """The shallow network's answer in float64."""
-        layer = functools.partial(self.layer, "horner", self.exact_product)
+        layer = functools.partial(self.layer, rivals.Convolution("horner"), self.exact_product)
         return answer(self.unfused(layer, self.shallow, 0.0, torch.float64))
 
     def entry(self, forward: Callable, groups: list[list[Tensor]], dtype: torch.dtype) -> Entry:
@@ -149,26 +149,30 @@ class Problem:
         if name in (COMPILED, COMPILED_PYG):
             forms = self.cell.compiled_forms
         name, *forms = _IN_ONE_FORM.get(name, (name, *forms))
+        dense_name, dense_product = dense.best(feat, self.weight[0], self.cell.mode == "train")
+        ways = {f"{form}, {dense_name}": rivals.Convolution(form, dense_product) for form in forms}
         if name == COMPILED_PYG:
             return {
-                form: functools.partial(
+                way: functools.partial(
                     self.unfused,
-                    rivals.compiled_message_passing(self.layer, form, self.matrix, feat),
+                    rivals.compiled_message_passing(self.layer, convolve, self.matrix, feat),
                     dtype=feat.dtype,
                 )
-                for form in forms
+                for way, convolve in ways.items()
             }
         make = rivals.torch_kernels if name == COMPILED else rivals.PRODUCTS[name]
         products = rivals.candidates(make, self.matrix, feat)
         backward = self.cell.mode == "train" and name != COMPILED
         kernel = rivals.best_product(products, feat, self.one_hop, backward)
         if name == COMPILED:
-            layers = [rivals.compiled_layer(self.layer, f, products[kernel], feat) for f in forms]
+            layers = [
+                rivals.compiled_layer(self.layer, c, products[kernel], feat) for c in ways.values()
+            ]
         else:
-            layers = [functools.partial(self.layer, form, products[kernel]) for form in forms]
+            layers = [functools.partial(self.layer, c, products[kernel]) for c in ways.values()]
         return {
-            f"{kernel}, {form}": functools.partial(self.unfused, layer, dtype=feat.dtype)
-            for form, layer in zip(forms, layers, strict=True)
+            f"{kernel}, {way}": functools.partial(self.unfused, layer, dtype=feat.dtype)
+            for way, layer in zip(ways, layers, strict=True)
         }
 
     def build(self, name: str) -> Entry:

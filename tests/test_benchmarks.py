@@ -7,7 +7,19 @@ import pytest
 import torch
 
 import bifurdgl
-from benchmarks import general, graphs, measure, memory, report, rivals, run, stacks, suites, worker
+from benchmarks import (
+    dense,
+    general,
+    graphs,
+    measure,
+    memory,
+    report,
+    rivals,
+    run,
+    stacks,
+    suites,
+    worker,
+)
 from benchmarks.entry import Entry
 from benchmarks.suites import Cell
 
@@ -101,6 +113,18 @@ def test_dgl_agrees(dgl, kind):
     result = measure.measure(replace(TINY, kind=kind, contenders=("bifurdgl", "DGL")), {})
     assert statuses(result) == {"bifurdgl": "ok", "DGL": "ok"}, result
     assert result["contenders"]["DGL"]["error"] < 1e-4
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("form", ["horner", "folded"])
+@pytest.mark.parametrize("mode", ["train", "infer"])
+def test_a_rival_may_multiply_with_onednn(monkeypatch, form, mode):
+    only = {"oneDNN": dense.candidates(torch.empty(0))["oneDNN"]}
+    monkeypatch.setattr(dense, "candidates", lambda like: only)
+    rival = f"torch CSR {form}"
+    cell = replace(TINY, kind="relaxation", mode=mode, contenders=("bifurdgl", rival))
+    record = measure.measure(cell, {})["contenders"][rival]
+    assert record["variant"].endswith(f"{form}, oneDNN") and record["error"] < 1e-5
 
 
 def test_a_wrong_gradient_is_caught(monkeypatch):
