@@ -174,6 +174,13 @@ def test_a_hub_of_70000_leaves_gets_their_mean(device, dtype, width):
     assert (hub.double() - 1).abs().max() <= 1e-5
 
 
+@pytest.mark.parametrize("device", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("width", [32, 100])
+def test_features_of_over_4_mb_whose_rows_are_prefetched(device, width):
+    nodes = 2**20 // width + 1
+    check_aggregate(device, torch.float32, awkward_edges(nodes, 2000), (nodes, width), 1, None)
+
+
 def test_two_runs_give_identical_bits(device):
     graph = prepare(awkward_edges(nodes=400, edges=1500, hub=600), num_nodes=400)
     stack = PolyStack(32, 3, 2, bias=True, dropout=0.2).to(device)

@@ -9,7 +9,17 @@ namespace {
 // A hub is summed in segments of this many entries, or its rounding error would grow with it.
 constexpr int64_t segment_entries = 256;
 constexpr int gather_vectors = 8;
-constexpr int entries_ahead = 28;
+
+// With AVX-512 an entry takes so few instructions that the processor mostly runs ahead unaided.
+// It gains only if a row takes one pass, and the source is several times a core's cache.
+template <class T>
+bool prefetching_pays(int64_t rows, int64_t width) {
+  if (vector_bytes < 64) return true;
+  return width <= gather_vectors * lanes<Real<T>> && rows * width * sizeof(T) >= 4 << 20;
+}
+
+// The less time an entry takes, the further ahead its row must be asked for.
+constexpr int entries_ahead(int vectors) { return vector_bytes < 64 ? 28 : 24 + 64 / vectors; }
 
 // The rest of a Sum, which finishes each gathered row and stores it in `out`. The loads of its
 // terms then overlap those of the gather. Rows must be whole vectors, as `out` may be one of the
@@ -50,14 +60,14 @@ __attribute__((noinline)) void gather_columns(const Csr& matrix, Range rows, con
   // Without a masked load it is faster to read on into the next rows, and ignore those lanes.
   constexpr bool reads_past_row = std::is_same_v<Part, First> && !has_masked_load<T>;
   const int64_t last_whole = matrix.cols * width - lanes<R>;
-  // With AVX-512 an entry takes so few instructions that the processor runs ahead unaided.
   constexpr int line = 64 / sizeof(T);
-  constexpr bool prefetches = vector_bytes < 64 && count * lanes<R> >= line;
-  const int64_t prefetch_end = matrix.entries - entries_ahead;
-  const auto add_entry = [&](int64_t entry, Vec<R>* sum) BIFURDGL_LAMBDA {
-    if (prefetches && entry < prefetch_end) {
-      const T* const ahead = source + col[entry + entries_ahead] * width;
-#pragma GCC unroll 4
+  constexpr bool prefetches = count * lanes<R> >= line;
+  const int64_t prefetch_end =
+      prefetching_pays<T>(matrix.cols, width) ? matrix.entries - entries_ahead(count) : 0;
+  const auto add_entry = [&](int64_t entry, Vec<R>* sum, bool looks_ahead) BIFURDGL_LAMBDA {
+    if (looks_ahead) {
+      const T* const ahead = source + col[entry + entries_ahead(count)] * width;
+#pragma GCC unroll 8
       for (int i = 0; i < count * lanes<R>; i += line) __builtin_prefetch(ahead + i);
     }
     const int64_t start = col[entry] * width;
@@ -77,15 +87,23 @@ __attribute__((noinline)) void gather_columns(const Csr& matrix, Range rows, con
       const int64_t end = std::min(row_end, entry + segment_entries);
       Vec<R> sums[chains][count] = {};
       Vec<R>* const sum = sums[0];
-      if (chains > 1 && entry + chains <= end) {
-        for (; entry + chains <= end; entry += chains) {
+      const auto add_segment = [&](bool looks_ahead) BIFURDGL_LAMBDA {
+        if (chains > 1 && entry + chains <= end) {
+          for (; entry + chains <= end; entry += chains) {
 #pragma GCC unroll 4
-          for (int i = 0; i < chains; ++i) add_entry(entry + i, sums[i]);
+            for (int i = 0; i < chains; ++i) add_entry(entry + i, sums[i], looks_ahead);
+          }
+#pragma GCC unroll 4
+          for (int i = count; i < chains * count; ++i) sum[i % count] += sums[i / count][i % count];
         }
-#pragma GCC unroll 4
-        for (int i = count; i < chains * count; ++i) sum[i % count] += sums[i / count][i % count];
+        for (; entry < end; ++entry) add_entry(entry, sum, looks_ahead);
+      };
+      // Two copies of the loops, so that neither has a test for each entry.
+      if (prefetches && end <= prefetch_end) {
+        add_segment(true);
+      } else {
+        add_segment(false);
       }
-      for (; entry < end; ++entry) add_entry(entry, sum);
       if (__builtin_expect(!fresh, 0)) {
 #pragma GCC unroll 8
         for (int j = 0; j < count; ++j) sum[j] += load(tile + offset(j));
