@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,6 +31,18 @@ def resolve(name: str, data: Path | None, stand_in: str | None = None) -> str:
     if data is not None and (data / f"{name}.npz").is_file():
         return str(data / f"{name}.npz")
     return stand_in or STAND_INS[name]
+
+
+def files(data: Path) -> list[str]:
+    """The folder's npz files that hold one graph. Each other one is named on stderr."""
+    found = []
+    for source in sorted(map(str, data.glob("*.npz"))):
+        try:
+            size(source)
+            found.append(source)
+        except ValueError as error:
+            print(f"Left out {error}", file=sys.stderr)
+    return found
 
 
 def is_generated(source: str) -> bool:

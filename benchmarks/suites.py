@@ -146,7 +146,7 @@ def _affordable_layers(cell: Cell) -> int:
 
 def grid(data: Path | None, cells_per_graph: int = 2) -> list[Cell]:
     """Every graph, with each setting dealt from a shuffled deck so that all appear evenly."""
-    sources = sorted(map(str, data.glob("*.npz"))) if data else []
+    sources = graphs.files(data) if data else []
     sources = sources or list(graphs.STAND_INS.values())
     sources += [f"mesh:{n}" for n in (10**4, 10**5, 10**6)]
     sources += [f"powerlaw:{n}:8" for n in (10**4, 10**5, 10**6)]

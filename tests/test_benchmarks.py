@@ -3,8 +3,10 @@ import json
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
+import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 import bifurdgl
 from benchmarks import (
@@ -227,6 +229,14 @@ def test_options_pick_the_general_layers_and_replace_their_graph_and_dropout(cap
         "headline: residual_batch board:90 d=64 K=1 train L=32",
         "headline: residual_layer board:90 d=64 K=1 train L=32",
     ]
+
+
+def test_the_grid_leaves_out_a_file_that_is_no_graph(tmp_path, capsys):
+    np.savez(tmp_path / "other.npz", numbers=np.arange(3))
+    sparse.save_npz(tmp_path / "mesh.npz", graphs.adjacency("mesh:16"))
+    files = {cell.graph for cell in suites.grid(tmp_path) if not graphs.is_generated(cell.graph)}
+    assert files == {str(tmp_path / "mesh.npz")}
+    assert f"Left out {tmp_path / 'other.npz'}: expected" in capsys.readouterr().err
 
 
 def test_suites_need_no_data_and_the_grid_is_seeded():
