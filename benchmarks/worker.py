@@ -29,6 +29,8 @@ def environment(cell: Cell) -> dict[str, str]:
     values = dict(zip((*_CAPS, "OPENBLAS_CORETYPE"), _CAP_VALUES.get(cell.isa, ()), strict=False))
     if cell.isa:
         values["BIFURDGL_CPU"] = cell.isa
+        # torch.compile would take code for wider vectors from its cache, and give wrong answers.
+        values["TORCH_COMPILE_CACHE_KEY_TAG"] = cell.isa
     if cell.threads:
         for library in ("OMP", "MKL", "OPENBLAS"):
             values[f"{library}_NUM_THREADS"] = str(cell.threads)

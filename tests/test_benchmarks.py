@@ -231,6 +231,11 @@ def test_options_pick_the_general_layers_and_replace_their_graph_and_dropout(cap
     ]
 
 
+def test_each_instruction_set_has_its_own_compiled_code():
+    cells = [replace(TINY, isa=isa) for isa in ("", "baseline", "avx2")]
+    assert len({worker.environment(c).get("TORCH_COMPILE_CACHE_KEY_TAG") for c in cells}) == 3
+
+
 def test_the_grid_leaves_out_a_file_that_is_no_graph(tmp_path, capsys):
     np.savez(tmp_path / "other.npz", numbers=np.arange(3))
     sparse.save_npz(tmp_path / "mesh.npz", graphs.adjacency("mesh:16"))
