@@ -54,8 +54,10 @@ $(VENV)/.packages: pyproject.toml
 	@$(call quietly,$(BIN)/pip install --no-build-isolation -e '.[$(EXTRAS)]')
 	@touch $@ $(VENV)/.built
 
-$(VENV)/.built: $(VENV)/.packages setup.py $(filter csrc/%,$(NATIVE))
-	@test $@ -nt setup.py -a -z "$(filter csrc/%,$?)" || { echo "Compiling the kernels."; \
+# The files' times are compared again here, as make read them before pip compiled the kernels.
+SOURCES := setup.py $(filter csrc/%,$(NATIVE))
+$(VENV)/.built: $(VENV)/.packages $(SOURCES)
+	@test -e $@ && test -z "$$(find $(SOURCES) -newer $@)" || { echo "Compiling the kernels."; \
 		$(call quietly,$(BIN)/python setup.py build_ext --inplace); }
 	@touch $@
 
